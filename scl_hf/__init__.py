@@ -1,0 +1,1 @@
+"""Consistency fine-tuning for the Hugging Face Trainer."""
