@@ -1,0 +1,67 @@
+"""Seeded choices of rows: subsets, mixtures and the held-out set."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from scl_hf.data.rows import Part, Rows, Stream, Table
+from scl_hf.data.sources import PythonSource
+from scl_hf.errors import InputError
+
+DEFAULT_SHARE = 0.05
+DEFAULT_CAP = 500
+STREAM_POOL = 10_000
+
+
+def _sample(table: Table, count: int, seed: int) -> Table:
+    return table.select(np.random.default_rng(seed).permutation(len(table))[:count])
+
+
+def subset(rows: Rows, count: int | None, seed: int) -> Rows:
+    if count is None:
+        return rows
+    return replace(rows, limit=count) if isinstance(rows, Stream) else _sample(rows, count, seed)
+
+
+def mixed(tables: Sequence[Table], fractions: Sequence[float], seed: int) -> list[Table]:
+    """The largest mixture with these shares in which no row is repeated."""
+    scale = min(len(table) / fraction for table, fraction in zip(tables, fractions, strict=True) if fraction)
+    return [_sample(table, round(fraction * scale), seed) for table, fraction in zip(tables, fractions, strict=True)]
+
+
+def _held_out(hashes: np.ndarray, size: float | None, seed: int) -> np.ndarray:
+    """Mark the rows to hold out. Copies of a row go together, or the model would train on its test."""
+    if size is None:
+        wanted = min(int(DEFAULT_SHARE * len(hashes)), DEFAULT_CAP)
+    else:
+        wanted = int(size) if size >= 1 else max(1, round(size * len(hashes)))
+    if wanted >= len(hashes):
+        raise InputError(f"eval_size would hold out {wanted} of {len(hashes)} rows. Lower it, or set it to 0.")
+    _, first, copies = np.unique(hashes, return_index=True, return_counts=True)
+    # Ordered by position, not by hash, so that the choice is the same in every file format.
+    order = np.random.default_rng(seed).permutation(np.argsort(first))
+    fitting = order[copies[order] <= wanted]
+    order = fitting if len(fitting) or size is None else order[:-1]
+    taken_before = np.cumsum(copies[order]) - copies[order]
+    return np.isin(hashes, hashes[first[order[taken_before < wanted]]])
+
+
+def hold_out(rows: Rows, size: float | None, seed: int) -> tuple[Rows, Table | None]:
+    """Split off `size` rows, or that share. A stream gives them from its first rows."""
+    if size == 0:
+        return rows, None
+    if isinstance(rows, Stream):
+        first_rows = list(islice(rows, max(STREAM_POOL, 2 * int(size or 0))))
+        pool = Table([Part(PythonSource("the held-out rows", first_rows))])
+    else:
+        pool = rows
+    hashes = pool.row_hashes()
+    held = _held_out(hashes, size, seed)
+    if not held.any():
+        return rows, None
+    evaluation = pool.select(np.flatnonzero(held))
+    if isinstance(rows, Stream):
+        return replace(rows, held_out=frozenset(hashes[held].tolist())), evaluation
+    return rows.select(np.flatnonzero(~held)), evaluation

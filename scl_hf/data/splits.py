@@ -1,0 +1,139 @@
+"""From a recipe's data keys to its training and evaluation rows."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from itertools import islice
+
+import numpy as np
+
+from scl_hf.data.locations import Location, Splits, find_splits, listed
+from scl_hf.data.options import DataOptions
+from scl_hf.data.rows import Part, Rows, Stream, Table
+from scl_hf.data.sampling import hold_out, mixed, subset
+from scl_hf.data.sources import FileSource
+from scl_hf.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_EVALUATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+
+
+def _check_sizes(options: DataOptions) -> None:
+    size = options.eval_size
+    if size is not None and not (0 <= size < 1 or (size >= 1 and float(size).is_integer())):
+        raise InputError(f"eval_size is {size}. Give a share below 1, a whole number of rows, or 0 for none.")
+    for key in ("max_train_samples", "max_eval_samples"):
+        if (count := getattr(options, key)) is not None and count < 1:
+            raise InputError(f"{key} is {count}. Give at least 1, or leave it unset to use every row.")
+
+
+def _locations(options: DataOptions) -> list[Location]:
+    if bool(options.dataset_name) == bool(options.datasets):
+        raise InputError("Set either dataset_name (a file, folder, glob or hub id) or datasets (a mixture).")
+    common = {"name": options.dataset_config, "split": options.dataset_train_split}
+    entries = options.datasets or [{"path": str(path), **common} for path in listed(options.dataset_name)]
+    keys = [field.name for field in fields(Location)]
+    for number, entry in enumerate(entries, 1):
+        if not isinstance(entry, dict) or "path" not in entry or entry.keys() - keys:
+            raise InputError(f"datasets, entry {number}: {entry} needs a path, and may have {', '.join(keys[1:])}.")
+    return [Location(**{**entry, "path": str(entry["path"])}) for entry in entries]
+
+
+def _open(location: Location, splits: Splits, spec: str, streaming: bool) -> list[Part]:
+    """The parts of a split such as `train` or `train[:10%]+test`."""
+    from datasets import ReadInstruction
+
+    parts: list[Part] = []
+    for term in spec.replace(" ", "").split("+"):
+        name = term.partition("[")[0]
+        if name not in splits:
+            raise InputError(f"{location.path} has no split {name!r}. It has: {', '.join(splits)}.")
+        table = Table([Part(source, columns=location.columns) for source in splits[name]()])
+        for part in table.parts:
+            if (first := next(iter(part.source), None)) is None:
+                raise InputError(f"{part.source.name} has no rows. Add some, or leave it out.")
+            if missing := set(location.columns or ()) - first.values.keys():
+                raise InputError(f"{first.place} has no column {min(missing)!r}. Correct `columns` in the mixture.")
+        if term != name:
+            if streaming or not re.fullmatch(r"[^[]+\[(-?[\d_]+%?)?:(-?[\d_]+%?)?\]", term):
+                raise InputError(f"Cannot take {term!r}. Write a slice like train[:500] or train[:10%], unstreamed.")
+            try:
+                (bounds,) = ReadInstruction.from_spec(term).to_absolute({name: len(table)})
+            except ValueError as error:
+                raise InputError(f"Cannot take {term!r} of {location.path}: {error}") from None
+            table = table.select(np.arange(bounds.from_, bounds.to))
+        parts += table.parts
+    return parts
+
+
+def _evaluation_split(splits: Splits, options: DataOptions, training: str = "") -> str | None:
+    named = options.dataset_test_split
+    # Recipes written for TRL carry its default, "test", whether or not the data has such a split.
+    if named and (named != "test" or named in splits):
+        return named
+    trained = re.findall(r"[\w.-]+", training)
+    names = (name for word in _EVALUATION_SPLITS for name in splits if word in name.split("_"))
+    return next((name for name in names if name not in trained), None)
+
+
+def _named_evaluation(options: DataOptions) -> list[list[Part]]:
+    strands = []
+    for path in map(str, listed(options.eval_dataset_name)):
+        location = Location(path=path, name=options.dataset_config if path in listed(options.dataset_name) else None)
+        splits = find_splits(location, options.dataset_streaming)
+        split = "train" if list(splits) == ["train"] else _evaluation_split(splits, options) or "train"
+        strands.append(_open(location, splits, split, options.dataset_streaming))
+    return strands
+
+
+def _without_files(parts: list[Part], others: Sequence[Sequence[Part]]) -> list[Part]:
+    """A folder or glob of training files often takes in the evaluation file too."""
+
+    def file(part: Part) -> str | None:
+        return os.path.realpath(part.source.path) if isinstance(part.source, FileSource) else None
+
+    taken = {file(part) for strand in others for part in strand} - {None}
+    return [part for part in parts if file(part) not in taken] or parts
+
+
+def _joined(strands: Sequence[Sequence[Part]], streaming: bool) -> Rows:
+    return Stream(strands) if streaming else Table([part for strand in strands for part in strand])
+
+
+def _in_proportion(strands: list[list[Part]], locations: list[Location], seed: int) -> list[list[Part]]:
+    fractions = [location.fraction for location in locations if isinstance(location.fraction, int | float)]
+    if len(fractions) < len(locations) or min(fractions) < 0 or not any(fractions):
+        raise InputError("datasets: give every entry a fraction, or none. They are numbers from 0 up, not all 0.")
+    return [list(table.parts) for table in mixed([Table(strand) for strand in strands], fractions, seed)]
+
+
+def load_splits(options: DataOptions, seed: int) -> tuple[Rows, Rows | None]:
+    """Return the training rows, and the evaluation rows if there are any."""
+    _check_sizes(options)
+    locations, streaming = _locations(options), options.dataset_streaming
+    named = _named_evaluation(options)
+    training, evaluation = [], list(named)
+    for location in locations:
+        splits = find_splits(location, streaming)
+        training.append(_without_files(_open(location, splits, location.split, streaming), named))
+        if not named and (split := _evaluation_split(splits, options, location.split)):
+            evaluation.append(_open(location, splits, split, streaming))
+    if any(location.fraction is not None for location in locations):
+        if streaming:
+            raise InputError("datasets: a fraction needs the number of rows, so it cannot go with dataset_streaming.")
+        training = _in_proportion(training, locations, seed)
+
+    train = _joined(training, streaming)
+    if not list(islice(train, 1)):
+        raise InputError("The training split has no rows. Check its slice.")
+    held: Rows | None
+    if evaluation:
+        held = _joined(evaluation, streaming)
+        logger.info("Evaluating on %s", ", ".join(part.source.name for strand in evaluation for part in strand))
+    else:
+        train, held = hold_out(train, options.eval_size, seed)
+    train = subset(train, options.max_train_samples, seed)
+    return train, None if held is None else subset(held, options.max_eval_samples, seed)

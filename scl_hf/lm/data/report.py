@@ -1,0 +1,68 @@
+"""What became of the rows: their shapes, their lengths, and which were cut or dropped."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
+
+CUT = "cut at max_length"
+EMPTY = "dropped as empty"
+NOTHING = "dropped with nothing to learn"
+PROMPT_TOO_LONG = "dropped with nothing to learn within max_length"
+SPLIT = "split into several documents, because the template rewrites earlier turns"
+LOSSES = (CUT, EMPTY, NOTHING, PROMPT_TOO_LONG)
+
+_PLACES_KEPT = 3
+
+
+@dataclass
+class Report:
+    # Of rows, documents, tokens and learned tokens.
+    totals: Counter[str] = field(default_factory=Counter)
+    shapes: Counter[str] = field(default_factory=Counter)
+    unused_columns: Counter[str] = field(default_factory=Counter)
+    # How many documents had each length, before cutting.
+    lengths: Counter[int] = field(default_factory=Counter)
+    events: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[str]] = field(default_factory=dict)
+
+    def note(self, event: str, place: str) -> None:
+        self.events[event] += 1
+        self._remember(event, [place])
+
+    def _remember(self, event: str, places: list[str]) -> None:
+        self.places[event] = (self.places.get(event, []) + places)[:_PLACES_KEPT]
+
+    def add(self, other: Self) -> None:
+        for name in ("totals", "shapes", "unused_columns", "lengths", "events"):
+            getattr(self, name).update(getattr(other, name))
+        for event, places in other.places.items():
+            self._remember(event, places)
+
+    @property
+    def has_losses(self) -> bool:
+        return any(self.events[event] for event in LOSSES)
+
+    def summary(self) -> str:
+        totals = self.totals
+        shapes = ", ".join(self.shapes)
+        return f"{totals['rows']:,} rows ({shapes}), {totals['tokens']:,} tokens, {totals['learned']:,} learned"
+
+    def findings(self) -> list[str]:
+        lines = []
+        for event in (*LOSSES, SPLIT):
+            if count := self.events[event]:
+                more = "; ..." if count > _PLACES_KEPT else ""
+                lines.append(f"{count:,} {event} ({'; '.join(self.places[event])}{more})")
+        if self.unused_columns:
+            lines.append(f"columns not used: {', '.join(map(repr, list(self.unused_columns)[:12]))}")
+        return lines
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        saved = json.loads(text)
+        places, lengths = saved.pop("places"), Counter({int(k): v for k, v in saved.pop("lengths").items()})
+        return cls(places=places, lengths=lengths, **{name: Counter(counts) for name, counts in saved.items()})
