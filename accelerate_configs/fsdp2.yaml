@@ -1,0 +1,11 @@
+# PyTorch's own sharding of weights, gradients and the optimiser's state.
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+num_machines: 1
+num_processes: 8
+fsdp_config:
+  fsdp_version: 2
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_reshard_after_forward: true
+  fsdp_state_dict_type: FULL_STATE_DICT  # save a whole model, not shards
+  fsdp_cpu_ram_efficient_loading: false

@@ -1,0 +1,5 @@
+# One GPU, or the CPU. In every config, the recipe chooses the precision and the accumulation.
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"
+num_machines: 1
+num_processes: 1

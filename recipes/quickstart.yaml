@@ -1,0 +1,17 @@
+# Teach a small base model to answer briefly and stop. A few minutes on a laptop.
+model_name_or_path: HuggingFaceTB/SmolLM2-135M
+dataset_name: "{recipe_dir}/data/quickstart.jsonl"
+eval_size: 24
+
+num_train_epochs: 1
+per_device_train_batch_size: 8
+learning_rate: 2.0e-4
+warmup_steps: 3
+
+logging_steps: 3
+eval_on_start: true
+save_strategy: "no"
+sample_prompts:
+  - What is the capital of Japan?
+  - Explain what a volcano is.
+  - Give one tip for sleeping better.

@@ -1,0 +1,1 @@
+"""The `scl` command: one file a subcommand."""

@@ -1,0 +1,20 @@
+"""Write a model or adapter as a stock model, for vLLM, llama.cpp and other servers."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a folder or hub id")
+    parser.add_argument("out", help="a new folder")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="default: the model's own, and float32 for a merged adapter; less rounds the weights",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from scl_hf.lm.export import export
+
+    export(arguments.model, arguments.out, arguments.dtype)
+    print(f"Saved in {arguments.out}")

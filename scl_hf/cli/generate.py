@@ -1,0 +1,73 @@
+"""Answer a prompt, or chat in the terminal."""
+
+import argparse
+import re
+import sys
+from typing import Any
+
+from transformers import TextStreamer, set_seed
+
+from scl_hf.errors import InputError
+
+
+class _Terminal(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text), stream_end)  # no escape codes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a folder or hub id: an SCL model, an adapter or a plain model")
+    parser.add_argument("--prompt", help="without it, each line that you type is a turn of one chat")
+    parser.add_argument("--system", help="a system message")
+    parser.add_argument("--denoising_steps", type=int, help="default: the model's")
+    parser.add_argument("--max_new_tokens", type=int, default=512, help="default: %(default)s")
+    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    parser.add_argument("--top_p", type=float, default=1.0, help="default: %(default)s")
+    parser.add_argument("--repetition_penalty", type=float, default=1.0, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from scl_hf.lm.chat import answer, load_for_inference
+
+    settings = _settings(arguments)
+    model, tokenizer = load_for_inference(arguments.model)
+    if arguments.seed is not None:
+        set_seed(arguments.seed)
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+
+    def reply(prompt: str) -> None:
+        messages.append({"role": "user", "content": prompt})
+        streamer = _Terminal(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        text = answer(model, tokenizer, messages, streamer=streamer, **settings)
+        messages.append({"role": "assistant", "content": text})
+
+    if arguments.prompt is not None:
+        reply(arguments.prompt)
+        return
+    print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            reply(line)
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    steps = arguments.denoising_steps
+    limits = {
+        "--denoising_steps must be from 1 to 1000": steps is None or 1 <= steps <= 1000,
+        "--max_new_tokens must be 1 or more": arguments.max_new_tokens >= 1,
+        "--temperature must be 0 or more": arguments.temperature >= 0,
+        "--top_p must be above 0 and at most 1": 0 < arguments.top_p <= 1,
+        "--top_p applies to sampling, so it needs a --temperature": arguments.top_p == 1 or arguments.temperature > 0,
+        "--repetition_penalty must be above 0": arguments.repetition_penalty > 0,
+    }
+    for message, holds in limits.items():
+        if not holds:
+            raise InputError(f"{message}.")
+    names = ["denoising_steps", "max_new_tokens", "repetition_penalty"]
+    names += ["temperature", "top_p"] if arguments.temperature else []
+    return {"do_sample": arguments.temperature > 0} | {name: getattr(arguments, name) for name in names}

@@ -1,0 +1,22 @@
+"""Supervised consistency learning in plain PyTorch: noise, the objective and multistep prediction."""
+
+from scl_hf.core.noise import CategoricalNoise, GaussianNoise, Hint, Noise, T
+from scl_hf.core.objective import Objective, Terms
+from scl_hf.core.prediction import denoising_times, multistep
+from scl_hf.core.randomness import fold, fresh_keys
+from scl_hf.core.time_embedding import time_embedding
+
+__all__ = [
+    "CategoricalNoise",
+    "GaussianNoise",
+    "Hint",
+    "Noise",
+    "Objective",
+    "T",
+    "Terms",
+    "denoising_times",
+    "fold",
+    "fresh_keys",
+    "multistep",
+    "time_embedding",
+]

@@ -1,0 +1,52 @@
+"""The training objective (Eq. 5 and Algorithm 1)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from scl_hf.core.noise import Hint, Noise
+from scl_hf.core.randomness import fold
+
+
+class Terms(NamedTuple):
+    """A batch's loss and its parts, each summed over the batch."""
+
+    loss: Tensor
+    label: Tensor  # of one prediction, unweighted
+    consistency: Tensor  # unweighted
+    dropped: Tensor  # [n]: whose first hint was withheld
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """label_weight * (d(f1, y) + d(f2, y)) + consistency_weight * d(f1, f2), for two independent hints.
+
+    The hints are exchangeable, so with `label_passes=1` twice d(f1, y) stands for the sum without bias.
+    """
+
+    label_weight: float = 1.0
+    consistency_weight: float = 1.0
+    hint_dropout: float = 0.5
+    label_passes: int = 1
+
+    def __call__(
+        self,
+        labels: Tensor,
+        keys: Tensor,
+        *,
+        noise: Noise,
+        denoise: Callable[[Hint], Tensor],
+        label_loss: Callable[[Tensor], Tensor],
+        consistency_loss: Callable[[Tensor, Tensor], Tensor],
+    ) -> Terms:
+        """Hint at `labels` [n, ...] twice, with noise fixed by `keys` [n], and score both predictions."""
+        first_hint, dropped = noise.draw(labels, fold(keys, 0), self.hint_dropout)
+        second_hint, _ = noise.draw(labels, fold(keys, 1), self.hint_dropout)
+        first, second = denoise(first_hint), denoise(second_hint)
+        label = label_loss(first)
+        if self.label_passes == 2:
+            label = (label + label_loss(second)) / 2
+        consistency = consistency_loss(first, second)
+        return Terms(2 * self.label_weight * label + self.consistency_weight * consistency, label, consistency, dropped)

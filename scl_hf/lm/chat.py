@@ -1,0 +1,38 @@
+"""Answering in the prompt format that a model was trained on."""
+
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from scl_hf.errors import InputError
+from scl_hf.lm.data import encode_prompt
+from scl_hf.lm.loading import locate
+from scl_hf.lm.model import SCLForCausalLM
+from scl_hf.training.hardware import default_device, has_fast_bf16
+
+
+def load_for_inference(name: str) -> tuple[Any, PreTrainedTokenizerBase]:
+    """An SCL model, adapter or plain model on the best device, in a precision that is fast there."""
+    device = default_device()
+    dtype = torch.bfloat16 if device.type != "cpu" and has_fast_bf16(device) else torch.float32
+    model = SCLForCausalLM.from_pretrained(name, dtype=dtype, device_map={"": device})
+    return model.eval(), AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
+
+
+def answer(
+    model: Any, tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]], max_new_tokens: int, **settings: Any
+) -> str:
+    """The next assistant turn. A model with no chat template continues the text. `settings` go to `generate`."""
+    if tokenizer.chat_template:
+        prompt = encode_prompt(tokenizer, messages)
+    else:
+        prompt = tokenizer("".join(message["content"] for message in messages))["input_ids"]
+    limit = model.config.max_position_embeddings
+    if not 0 < len(prompt) < limit:
+        raise InputError(f"The prompt has {len(prompt)} tokens, and this model takes from 1 to {limit - 1}.")
+    inputs = torch.tensor([prompt], device=model.device)
+    settings.setdefault("pad_token_id", tokenizer.eos_token_id)
+    length = min(max_new_tokens, limit - len(prompt))
+    tokens = model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=length, **settings)
+    return str(tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True))

@@ -1,0 +1,143 @@
+"""The language-model task."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file
+
+from scl_hf.data import digest, load_splits
+from scl_hf.errors import InputError
+from scl_hf.lm.chat import answer
+from scl_hf.lm.config import SCLConfig, check_architecture
+from scl_hf.lm.data import Collator, choose_format, preview, tokenize
+from scl_hf.lm.export import export_obstacle
+from scl_hf.lm.loading import HUB_ARGUMENTS, locate
+from scl_hf.lm.model import SCLForCausalLM
+from scl_hf.lm.options import CausalLMOptions
+from scl_hf.training.arguments import SCLTrainingArguments
+from scl_hf.training.task import Task
+
+USAGE = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name = {name!r}
+tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
+model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True)
+messages = [{{"role": "user", "content": "Name a primary colour."}}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0], skip_special_tokens=True))"""
+
+
+class CausalLMTask(Task):
+    options = CausalLMOptions
+    unit = "tokens"
+
+    def load_processor(self, options: CausalLMOptions) -> PreTrainedTokenizerBase:
+        name, hub = locate(options.model_name_or_path), options.hub_arguments()
+        if not find_adapter_config_file(name, revision=options.model_revision):
+            config = AutoConfig.from_pretrained(name, **hub)
+            check_architecture(config.text_config if isinstance(config, SCLConfig) else config)
+        return AutoTokenizer.from_pretrained(name, **hub)
+
+    def load_data(self, options: CausalLMOptions, processor: Any, args: SCLTrainingArguments) -> tuple[Any, Any]:
+        train, held_out = load_splits(options, _data_seed(args))
+        choose_format(processor, train, args)
+        train = self.prepare(train, processor, args, "train")
+        return train, None if held_out is None else self.prepare(held_out, processor, args, "eval")
+
+    def load_model(self, options: CausalLMOptions, args: SCLTrainingArguments) -> str:
+        args.model_init_kwargs = options.loading_arguments(args) | _loading_arguments(args)
+        return options.model_name_or_path
+
+    def preview(self, options: CausalLMOptions, args: SCLTrainingArguments) -> str:
+        tokenizer = self.load_processor(options)
+        train, held_out = load_splits(options, _data_seed(args))
+        choose_format(tokenizer, train, args)
+        return preview(train, held_out, tokenizer, args, color=os.isatty(1) and "NO_COLOR" not in os.environ)
+
+    def fingerprint(self, dataset: Any) -> str:
+        return digest(dataset)
+
+    def adopt(
+        self, model: Any, processor: Any, train: Any, args: SCLTrainingArguments, *, adapter: bool
+    ) -> tuple[Any, Any, list[str]]:
+        if isinstance(model, str | os.PathLike):
+            arguments = _loading_arguments(args)
+            if processor is None:
+                hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
+                processor = AutoTokenizer.from_pretrained(locate(model), trust_remote_code=False, **hub)
+            if adapter and args.bf16:
+                arguments = {"dtype": torch.bfloat16} | arguments  # frozen weights gain nothing from float32
+            model = SCLForCausalLM.from_backbone(model, **arguments)
+        elif not isinstance(getattr(model, "config", None), SCLConfig) or model.config.objective == "supervised":
+            model = SCLForCausalLM.from_backbone(model, objective=args.objective or _objective_of(model))
+        if "quantization_config" in model.config.__dict__ and not (adapter or isinstance(model, PeftModel)):
+            raise InputError("A quantised model can be trained only through an adapter. Set use_peft: true.")
+        if processor is None and model.name_or_path:
+            processor = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+        if args.ddp_find_unused_parameters is None:
+            args.ddp_find_unused_parameters = False
+        if processor is None:  # tokenised rows need none
+            return model, None, []
+
+        stops = choose_format(processor, train, args) if train is not None else []
+        known = model.generation_config.eos_token_id
+        model.generation_config.eos_token_id = list(dict.fromkeys([*stops, *_as_list(known)])) or None
+        model.generation_config.pad_token_id = model.config.text_config.pad_token_id = processor.pad_token_id
+        model.generation_config.use_cache = model.config.text_config.use_cache = True
+        if len(processor) <= model.config.vocab_size:
+            return model, processor, []
+        if isinstance(model, PeftModel):
+            raise InputError("The tokenizer has new tokens, which this adapter cannot learn. Start a new adapter.")
+        model.resize_token_embeddings(len(processor))
+        return model, processor, ["embed_tokens", "lm_head"]
+
+    def prepare(self, dataset: Any, processor: Any, args: SCLTrainingArguments, split: str) -> Any:
+        if processor is not None:
+            return tokenize(dataset, processor, args, name=split, pack=args.packing and split == "train")
+        if not {"input_ids", "labels"} <= next(iter(dataset)).keys():
+            raise InputError("These rows need a tokenizer. Pass one as processing_class, or give input_ids and labels.")
+        return dataset
+
+    def collator(self, processor: Any) -> Collator:
+        return Collator(getattr(processor, "pad_token_id", None) or 0)
+
+    def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
+        judged = totals["judged"].item()
+        return {"mean_token_accuracy": totals["correct"].item() / judged} if judged else {}
+
+    def predict(self, model: Any, processor: Any, item: str, **settings: Any) -> str:
+        return answer(model, processor, [{"role": "user", "content": item}], **{"max_new_tokens": 64} | settings)
+
+    def showcase(self, model: Any, processor: Any, options: CausalLMOptions) -> Iterator[str]:
+        for prompt in options.sample_prompts:
+            yield f"> {prompt}\n{self.predict(model, processor, prompt, do_sample=False).strip()}"
+
+    def notices(self, model: Any) -> list[str]:
+        obstacle = export_obstacle(model.config)
+        return [f"`scl export` will refuse this model: {obstacle}."] if obstacle else []
+
+    def card(self, model: Any, repo_id: str) -> tuple[dict[str, Any], str]:
+        return {"pipeline_tag": "text-generation"}, USAGE.format(name=repo_id)
+
+
+def _objective_of(model: Any) -> str:
+    """A plain model is wrapped for SCL. So is one that was opened without a head, unless it is an adapter."""
+    return str(model.config.objective) if isinstance(model, PeftModel) and hasattr(model.config, "objective") else "scl"
+
+
+def _loading_arguments(args: SCLTrainingArguments) -> dict[str, Any]:
+    return dict(args.model_init_kwargs) if isinstance(args.model_init_kwargs, dict) else {}
+
+
+def _data_seed(args: SCLTrainingArguments) -> int:
+    return int(args.seed if args.data_seed is None else args.data_seed)
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else ids

@@ -1,0 +1,100 @@
+"""The arguments of `SCLTrainer`."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from accelerate.utils import parse_flag_from_env
+from transformers import TrainingArguments
+
+from scl_hf.data.options import option
+from scl_hf.lm.data import TextOptions
+from scl_hf.errors import InputError
+from scl_hf.training.config import settings_of
+from scl_hf.training.hardware import default_device, has_fast_bf16
+from scl_hf.training.paths import without_home
+
+
+_SHARDING_FLAGS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
+
+
+@dataclass
+class SCLTrainingArguments(TextOptions, TrainingArguments):
+    """`TrainingArguments` with the settings of SCL. One that is left at None keeps the model's value."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+
+    output_dir: str | None = option(None, "Where the model, checkpoints and results go.")
+    objective: str | None = option(None, "scl, or supervised for plain training with the same data and budget.")
+    label_weight: float | None = option(
+        None, "Lambda 1, the weight of each of the two label losses. A new model has 1."
+    )
+    consistency_weight: float | None = option(None, "Lambda 2, the weight of the consistency loss. A new model has 1.")
+    hint_dropout: float | None = option(None, "The chance that a hint is withheld. A new model has 0.5.")
+    label_passes: int | None = option(None, "1 scores one prediction and doubles it; 2 scores both, as in the paper.")
+    noise_schedule: str | None = option(None, "linear or cosine.")
+    denoising_steps: int | None = option(None, "How many steps the trained model predicts in by default.")
+    start_from_noise: bool | None = option(None, "Start prediction from noise, as in the paper, not from no hint.")
+    head_learning_rate: float | None = option(None, "The new head's learning rate. The default falls with its width.")
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, when the model is a name.")
+
+    # Defaults that differ from TrainingArguments'.
+    bf16: bool | None = option(None, "Mixed precision in bf16. By default on where the hardware has it.")
+    learning_rate: float = option(2e-5, "The peak learning rate.")
+    logging_steps: float = option(10, "Log every so many steps, or this share of all steps.")
+    logging_nan_inf_filter: bool = option(False, "Has no effect: a loss that is not finite stops the run.")
+    remove_unused_columns: bool = option(False, "Off, since the task's collator decides what it needs.")
+
+    def __post_init__(self) -> None:
+        settings_of(self)
+        self._refuse_what_cannot_work()
+        sharded = self.deepspeed or self.fsdp or any(map(parse_flag_from_env, _SHARDING_FLAGS))
+        device = torch.device("cpu") if self.use_cpu else default_device()
+        if device.type == "cpu":
+            self.dataloader_pin_memory = False
+            self.use_cpu = self.use_cpu or not sharded  # without it, accelerate would see each rank as a run of its own
+        if self.bf16 is None:
+            fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+            self.bf16 = not fp16 and has_fast_bf16(device)
+        super().__post_init__()
+        if self.accelerator_config.dispatch_batches is None:
+            self.accelerator_config.dispatch_batches = False  # it would stack a stream's batches of unequal lengths
+
+    def _validate_args(self) -> None:
+        # Transformers accepts bf16 on a CPU only with `use_cpu`, which would switch DeepSpeed and FSDP off.
+        asked: bool = self.use_cpu
+        self.use_cpu = asked or default_device().type == "cpu"
+        super()._validate_args()
+        self.use_cpu = asked
+
+    def _refuse_what_cannot_work(self) -> None:
+        parallelism = self.parallelism_config
+        reasons = {
+            "label_smoothing_factor": "it takes the labels from the model, which needs them for its hints",
+            "use_liger_kernel": "its loss would skip the SCL head, and ours is already fused",
+            "neftune_noise_alpha": "it scales its noise by the row's length, which rows without padding change",
+            "remove_unused_columns": "it would drop columns that the task's collator reads",
+        }
+        for name, reason in reasons.items():
+            if getattr(self, name):
+                raise InputError(f"{name} cannot be used with SCLTrainer: {reason}. Remove it.")
+        if not self.average_tokens_across_devices:
+            raise InputError("average_tokens_across_devices=False makes the loss depend on the ranks. Remove it.")
+        if parallelism is not None and parallelism.non_data_parallel_size > 1:
+            raise InputError(
+                "parallelism_config cannot split a row or a weight here: the fused loss needs both whole. "
+                "Use DDP, ZeRO or FSDP2."
+            )
+
+    @property
+    def n_gpu(self) -> int:
+        """One device a process: `nn.DataParallel` would cut batches apart. More GPUs take `accelerate launch`."""
+        return min(1, int(super().n_gpu))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, output_dir=os.path.expanduser(state["output_dir"]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Trainer pickles its arguments into the folder that it uploads.
+        return {**self.__dict__, "hub_token": None, "output_dir": without_home(self.output_dir)}

@@ -1,0 +1,148 @@
+"""The base classes of SCL models."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from scl_hf.core import Hint, Noise, Terms, fresh_keys, multistep
+from scl_hf.training.config import SCLModelConfig
+
+IGNORE = -100  # a label that counts in no loss
+
+Totals = dict[str, Tensor]
+"""Sums that the trainer adds up over batches and ranks. In evaluation each has one row an example."""
+
+
+@dataclass
+class SCLOutput(ModelOutput):
+    """`loss` is the SCL objective in training mode and the hint-free label loss otherwise. `logits` see no label."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    totals: Totals | None = None
+
+
+def mean_loss(total: Tensor, items: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
+    """Divide by the labels of the whole optimiser step where the trainer counted them, else by this batch's."""
+    count = items.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch, device=total.device)
+    return total / count.clamp(min=1)
+
+
+def term_totals(terms: Terms) -> Totals:
+    return {"label_loss": terms.label.detach()[None], "consistency_loss": terms.consistency.detach()[None]}
+
+
+class SCLPreTrainedModel(PreTrainedModel):
+    """What `SCLTrainer` asks of a model, besides a `forward` that returns `loss` and `totals`."""
+
+    config: SCLModelConfig
+    accepts_loss_kwargs = True
+    task: ClassVar[str | None] = None  # its name in the task registry
+
+    def set_objective(self, objective: str) -> None:
+        """Get ready to train with `scl` or `supervised`."""
+        self.config.objective = objective
+
+    def new_modules(self) -> list[str]:
+        """Modules added to a pretrained network. They have their own learning rate, and train whole under PEFT."""
+        return []
+
+    def new_modules_learning_rate(self) -> float | None:
+        """The default of `head_learning_rate`."""
+        return None
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Do nothing, for the reason given in `SCLModelConfig`."""
+
+
+class SCLModel(SCLPreTrainedModel):
+    """A model f(x, y_t, t) with one label tensor an example. Subclasses supply the first six methods."""
+
+    def noise(self) -> Noise:
+        """The process that makes hints from labels."""
+        raise NotImplementedError
+
+    def encode(self, **inputs: Any) -> Any:
+        """Compute all that does not depend on the hint. Runs once for both hints and for all steps."""
+        raise NotImplementedError
+
+    def empty_labels(self, features: Any) -> Tensor:
+        """Any tensor with the shape and type that this batch's labels have."""
+        raise NotImplementedError
+
+    def denoise(self, features: Any, hint: Hint | None) -> Tensor:
+        """Predict the labels. The hint is None with `objective: supervised`."""
+        raise NotImplementedError
+
+    def label_loss(self, prediction: Tensor, labels: Tensor) -> Tensor:
+        """d(f, y) for each element of the labels, zero where the label is -100."""
+        raise NotImplementedError
+
+    def choose(self, prediction: Tensor) -> Tensor:
+        """Turn a prediction into the labels that the next step is hinted with."""
+        raise NotImplementedError
+
+    def consistency_loss(self, first: Tensor, second: Tensor, labels: Tensor) -> Tensor:
+        """d(f1, f2) for each element of the labels: the squared error, averaged over classes (axis 1) if any."""
+        error = nn.functional.mse_loss(first, second, reduction="none")
+        return error.mean(1) if error.ndim > labels.ndim else error
+
+    def scores(self, prediction: Tensor, labels: Tensor) -> Totals:
+        """More evaluation totals, one row an example, for `Task.metrics`."""
+        return {}
+
+    def predict_steps(self, features: Any, steps: int, keys: Tensor | None = None) -> Iterator[Tensor]:
+        """Yield the prediction of each denoising step. Without `keys` the noise is fixed, so results repeat."""
+        if self.config.objective == "supervised":
+            return iter([self.denoise(features, None)])
+        like, noise, denoise = self.empty_labels(features), self.noise(), partial(self.denoise, features)
+        keys = torch.zeros(len(like), dtype=torch.long, device=like.device) if keys is None else keys
+        first = denoise(noise.start(like, keys, from_noise=self.config.start_from_noise))
+        return multistep(first, keys, steps, noise=noise, denoise=denoise, choose=self.choose)
+
+    def forward(
+        self,
+        labels: Tensor | None = None,
+        noise_keys: Tensor | None = None,
+        denoising_steps: int | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        loss_only: bool = False,
+        **inputs: Any,
+    ) -> SCLOutput:
+        """Predict from `inputs`, and with `labels` also give the loss. `loss_only` leaves `logits` out in training."""
+        features = self.encode(**inputs)
+        hinted = self.training and labels is not None and self.config.objective == "scl"
+        logits = None
+        if not (hinted and loss_only):
+            first, *later = self.predict_steps(features, denoising_steps or self.config.denoising_steps)
+            logits = later[-1] if later else first
+        if labels is None:
+            return SCLOutput(logits=logits)
+
+        labelled = labels != IGNORE
+        totals = {"items": labelled.reshape(len(labels), -1).sum(1), "examples": labels.new_ones(len(labels)).long()}
+        if hinted:
+            terms = self.config.scl_objective()(
+                labels,
+                fresh_keys(len(labels), labels.device) if noise_keys is None else noise_keys,
+                noise=self.noise(),
+                denoise=partial(self.denoise, features),
+                label_loss=lambda prediction: self.label_loss(prediction, labels).sum(),
+                consistency_loss=lambda first, second: (self.consistency_loss(first, second, labels) * labelled).sum(),
+            )
+            total = terms.loss
+            totals |= term_totals(terms)
+        else:
+            losses = self.label_loss(first, labels).reshape(len(labels), -1).sum(1)
+            total = losses.sum()
+            totals["label_loss"] = losses.detach()
+            if not self.training and logits is not None:
+                totals |= self.scores(logits.detach(), labels)
+        return SCLOutput(loss=mean_loss(total, totals["items"], num_items_in_batch), logits=logits, totals=totals)

@@ -1,0 +1,103 @@
+"""What the trainer and the commands need from a task, and the registry of tasks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor, nn
+from transformers import default_data_collator
+
+from scl_hf.errors import InputError
+
+if TYPE_CHECKING:
+    from scl_hf.training.arguments import SCLTrainingArguments
+
+DEFAULT_TASK = "causal_lm"
+# By name, so that a task's dependencies are imported only when it is used.
+TASKS = {"causal_lm": "scl_hf.lm.task:CausalLMTask"}
+
+
+@dataclass
+class NoOptions:
+    pass
+
+
+class Task(Protocol):
+    """Subclass this and override what differs. Only `scl train` needs `load_data` and `load_model`."""
+
+    options: type = NoOptions  # a dataclass of the task's own recipe keys
+    unit: str = "examples"  # the total whose rate is logged
+
+    def load_processor(self, options: Any) -> Any:
+        """The tokenizer or other processor that the recipe asks for."""
+        return None
+
+    def load_data(self, options: Any, processor: Any, args: "SCLTrainingArguments") -> tuple[Any, Any]:
+        """The training and evaluation sets, checked in full: this runs before the model loads."""
+        raise NotImplementedError(f"{type(self).__name__} needs a load_data method to be used from a recipe.")
+
+    def load_model(self, options: Any, args: "SCLTrainingArguments") -> nn.Module | str:
+        """The model that the recipe asks for, or a name that `adopt` understands."""
+        raise NotImplementedError(f"{type(self).__name__} needs a load_model method to be used from a recipe.")
+
+    def preview(self, options: Any, args: "SCLTrainingArguments") -> str:
+        """The text of `--dry_run`."""
+        train, _ = self.load_data(options, self.load_processor(options), args)
+        return f"The first training example:\n{next(iter(train))!r}"
+
+    def fingerprint(self, dataset: Any) -> str | None:
+        """A hash of a data set's content. A run does not resume if it has changed."""
+        return None
+
+    def adopt(
+        self, model: Any, processor: Any, train: Any, args: "SCLTrainingArguments", *, adapter: bool
+    ) -> tuple[Any, Any, list[str]]:
+        """Turn what the trainer was given into an SCL model and a processor that fit each other and the data.
+
+        Also name the modules that had to change, which a new `adapter` must then train and save.
+        """
+        return model, processor, []
+
+    def prepare(self, dataset: Any, processor: Any, args: "SCLTrainingArguments", split: str) -> Any:
+        """Turn raw rows into examples for the collator. Examples pass through unchanged."""
+        return dataset
+
+    def collator(self, processor: Any) -> Callable[[list[Any]], Any]:
+        collate: Callable[[list[Any]], Any] = default_data_collator
+        return collate
+
+    def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
+        """Metrics from the model's totals, summed over batches and ranks. Losses and the rate are the trainer's."""
+        return {}
+
+    def predict(self, model: Any, processor: Any, item: Any, **settings: Any) -> Any:
+        """Predict for one raw input."""
+        return model(**self.collator(processor)([item]), **settings).logits[0]
+
+    def showcase(self, model: Any, processor: Any, options: Any) -> Iterator[str]:
+        """Text to show once a recipe has finished."""
+        return iter(())
+
+    def notices(self, model: Any) -> list[str]:
+        """What the user should know before a long run."""
+        return []
+
+    def card(self, model: Any, repo_id: str) -> tuple[dict[str, Any], str]:
+        """The model card's metadata, and Python code that uses the model."""
+        return {}, f"model = {type(model).__name__}.from_pretrained({repo_id!r})"
+
+
+class PlainTask(Task):
+    """For a model whose examples are ready for the default collator."""
+
+
+def get_task(name: str) -> Task:
+    """A task of the package by name, or your own as `module:Class`."""
+    if name not in TASKS and ":" not in name:
+        raise InputError(f"There is no task {name!r}. Use {', '.join(TASKS)}, or module:Class for one of your own.")
+    try:
+        task: Task = resolve_name(TASKS.get(name, name))()
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"The task {name!r} cannot be imported: {error}.") from error
+    return task

@@ -1,0 +1,282 @@
+"""`SCLTrainer`: the Hugging Face Trainer, for any SCL task."""
+
+import logging
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from torch import Tensor, nn
+from transformers import Trainer, TrainingArguments, set_seed
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, rotate_checkpoints
+
+from scl_hf.core import fold
+from scl_hf.errors import DivergenceError, InputError
+from scl_hf.training.adapters import add_adapter, adopt_adapter
+from scl_hf.training.arguments import SCLTrainingArguments
+from scl_hf.training.card import model_card
+from scl_hf.training.checkpoints import MARKER, last_whole_checkpoint
+from scl_hf.training.collation import KeyedCollator
+from scl_hf.training.config import settings_of
+from scl_hf.training.meter import Meter, mean_losses
+from scl_hf.training.model import SCLPreTrainedModel
+from scl_hf.training.task import DEFAULT_TASK, PlainTask, Task, get_task
+
+logger = logging.getLogger(__name__)
+
+
+class SCLTrainer(Trainer):
+    """Trains an SCL model on raw or prepared rows. Takes `Trainer`'s arguments, and:
+
+    Args:
+        model: an SCL model, a plain model to wrap, or the name of either or of an adapter.
+        peft_config: train an adapter, and with it the model's head.
+        task: needed only for a task of your own that has a collator or metrics.
+    """
+
+    args: SCLTrainingArguments
+    model: Any
+    optimizer: Any
+
+    def __init__(
+        self,
+        model: nn.Module | str | os.PathLike[str],
+        args: TrainingArguments | None = None,
+        data_collator: Callable[[list[Any]], Any] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        peft_config: PeftConfig | None = None,
+        task: Task | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs.get("compute_loss_func") is not None:
+            raise InputError("compute_loss_func takes the labels from the model, which needs them for its hints.")
+        self.args = args = _as_scl_arguments(args)
+        name = getattr(model, "task", DEFAULT_TASK)
+        self.task = task or (get_task(name) if name else PlainTask())
+        self.dataset_names: list[str] = []  # for the model card
+        self._meter, self._eval_meter = Meter(), Meter()
+        self._step_start = self._seconds = self._run_seconds = self._run_units = 0.0
+
+        set_seed(args.seed)  # an adapter starts from random weights
+        model, self.processing_class, changed = self.task.adopt(
+            model, processing_class, train_dataset, args, adapter=peft_config is not None
+        )
+        super().__init__(
+            model=self._prepare_model(model, peft_config, changed),
+            args=args,
+            data_collator=KeyedCollator(data_collator or self.task.collator(self.processing_class)),
+            train_dataset=self._prepare(train_dataset, "train"),
+            eval_dataset=self._prepare(eval_dataset, "eval"),
+            processing_class=self.processing_class,
+            **kwargs,
+        )
+        if (
+            self.is_deepspeed_enabled
+            and "optimizer" in args.hf_deepspeed_config.config
+            and self.scl_model.new_modules()
+        ):
+            raise InputError(
+                'An "optimizer" in the DeepSpeed config gives the head no learning rate of its own. '
+                "Remove it, and set optim and learning_rate in the training arguments."
+            )
+        if self.is_world_process_zero():
+            for notice in self.task.notices(self.scl_model):
+                logger.warning(notice)
+
+    @property
+    def scl_model(self) -> SCLPreTrainedModel:
+        """The model, without PEFT's wrapper."""
+        model: SCLPreTrainedModel = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        return model
+
+    def _prepare_model(self, model: Any, peft_config: PeftConfig | None, changed: list[str]) -> nn.Module:
+        model.config.update(settings_of(self.args))
+        model.set_objective(model.config.objective)
+        if isinstance(model, PeftModel):
+            if peft_config is not None:
+                raise InputError("The model is an adapter already. Leave out the PEFT settings to train it further.")
+            model = adopt_adapter(model)
+        elif peft_config is not None:
+            model = add_adapter(model, peft_config, changed)
+        # Updates of 1e-5 vanish in half-precision weights. DeepSpeed keeps float32 copies of its own.
+        if self.args.deepspeed_plugin is None and "dtype" not in (self.args.model_init_kwargs or {}):
+            for weight in model.parameters():
+                if weight.requires_grad and weight.dtype in (torch.bfloat16, torch.float16):
+                    weight.data = weight.data.float()
+        prepared: nn.Module = model
+        return prepared
+
+    def _prepare(self, dataset: Any, split: str) -> Any:
+        if isinstance(dataset, dict):
+            return {name: self._prepare(part, split) for name, part in dataset.items()}
+        if dataset is None or isinstance(dataset, str):
+            return dataset
+        with self.args.main_process_first():
+            return self.task.prepare(dataset, self.processing_class, self.args, split)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        """Trainer's optimiser, with the head's weights in groups of their own."""
+        given = self.optimizer is not None
+        optimizer: torch.optim.Optimizer = super().create_optimizer(model)
+        rate = self.args.head_learning_rate
+        rate = self.scl_model.new_modules_learning_rate() if rate is None else rate
+        if given or rate is None:
+            return optimizer
+        new = {id(p) for name in self.scl_model.new_modules() for p in self.scl_model.get_submodule(name).parameters()}
+        for group in list(optimizer.param_groups):
+            if moved := [weight for weight in group["params"] if id(weight) in new]:
+                group["params"] = [weight for weight in group["params"] if id(weight) not in new]
+                optimizer.add_param_group({**group, "params": moved, "lr": rate})
+        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
+        """As in `Trainer`, but `resume_from_checkpoint=True` passes over a half-written checkpoint."""
+        if resume_from_checkpoint is True:
+            whole = last_whole_checkpoint(str(self.args.output_dir))
+            if whole is None:
+                raise InputError(f"{self.args.output_dir} has no whole checkpoint to resume from.")
+            resume_from_checkpoint = str(whole)
+        self._meter, self._seconds, self._run_seconds, self._run_units = Meter(), 0.0, 0.0, 0.0
+        return super().train(resume_from_checkpoint, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._step_start = time.perf_counter()
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        # The rate counts steps from fetching their data on, but not evaluation and saving.
+        if self._step_start:
+            self._seconds, self._step_start = self._seconds + time.perf_counter() - self._step_start, 0.0
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Any:
+        inputs = {"loss_only": not return_outputs, **inputs}
+        if "noise_keys" in inputs:
+            inputs["noise_keys"] = fold(fold(inputs["noise_keys"], self.args.seed), self.state.global_step)
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        if model.training:
+            self._require_finite("loss", loss.item())  # before the backward pass, in which DeepSpeed also steps
+            self._meter.add(outputs["totals"])
+        else:
+            # One row an example, so that the repeats which fill the last batch of each rank are dropped.
+            self._eval_meter.add(self.accelerator.gather_for_metrics(outputs["totals"]))
+        return (loss, outputs) if return_outputs else loss
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        norm = super()._get_grad_norm(*args, **kwargs)
+        if norm is not None and self.accelerator.mixed_precision != "fp16":  # its loss scaler expects overflows
+            self._require_finite("gradient", float(norm))
+        return norm
+
+    def _require_finite(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise DivergenceError(
+                f"The {name} is not finite ({value}) at step {self.state.global_step + 1}, so training has stopped. "
+                "Lower learning_rate or head_learning_rate, or use bf16 in place of fp16."
+            )
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        rate = f"{self.task.unit}_per_second"
+        if self._meter.sums and ("loss" in logs or "train_loss" in logs):
+            sums = self._meter.across_ranks(self.accelerator)
+            units = sums[self.task.unit].item()
+            if "loss" in logs:
+                logs |= mean_losses(sums) | self.task.metrics(sums) | {rate: units / self._seconds}
+            self._run_units, self._run_seconds = self._run_units + units, self._run_seconds + self._seconds
+            self._meter, self._seconds = Meter(), 0.0
+        if "train_loss" in logs and self._run_seconds:
+            logs[f"train_{rate}"] = self._run_units / self._run_seconds
+        super().log(logs, start_time)
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        metrics: dict[str, float] = super().evaluate(self._prepare(eval_dataset, "eval"), *args, **kwargs)
+        return metrics
+
+    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self._prepare(test_dataset, "test"), *args, **kwargs)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> Any:
+        inputs = {**inputs, "loss_only": prediction_loss_only}
+        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
+        """Report the loss per label over the whole set. Trainer's mean of batch means depends on the batching."""
+        self._eval_meter = Meter()
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        if sums := self._eval_meter.sums:
+            metrics = {"loss": mean_losses(sums)["label_loss"], **self.task.metrics(sums)}
+            output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """Mark the checkpoint as whole once every rank is done, and only then delete older ones."""
+        run = Path(self._get_output_dir(trial=trial))
+        folder = run / f"checkpoint-{self.state.global_step}"
+        if self.args.should_save and folder.exists() and not (folder / MARKER).exists():
+            shutil.rmtree(folder)
+        elif self.args.should_save:
+            (folder / MARKER).unlink(missing_ok=True)
+        self.accelerator.wait_for_everyone()
+        limit: int | None = self.args.save_total_limit
+        self.args.save_total_limit = None
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.args.save_total_limit = limit
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            (folder / MARKER).touch()
+            best = self.state.best_model_checkpoint
+            rotate_checkpoints(str(run), save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        self.scl_model.config.__dict__.pop("use_cache", None)  # Trainer's setting, which is for training only
+        super()._save(output_dir, state_dict)
+
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        super().init_hf_repo(*args, **kwargs)
+        if self.hub_model_id and isinstance(self.model, PeftModel):
+            # Auto classes follow this name, and would load the backbone without the head. Ours is in config.json.
+            self.model.active_peft_config.base_model_name_or_path = self.hub_model_id
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.is_world_process_zero():
+            for stub in Path(checkpoint_folder).glob("*.py"):
+                shutil.copy(stub, str(self.args.output_dir))
+        super()._push_from_checkpoint(checkpoint_folder)
+
+    def create_model_card(self, model_name: str | None = None, dataset: Any = None, **metadata: Any) -> None:
+        """Write README.md. `dataset` names the data, and other arguments go into the card's metadata."""
+        if not self.is_world_process_zero():
+            return
+        if isinstance(metadata.get("tags"), str):
+            metadata["tags"] = [metadata["tags"]]
+        datasets = [dataset] if isinstance(dataset, str) else dataset or self.dataset_names
+        folder = Path(str(self.args.output_dir))
+        card = model_card(self, self.hub_model_id or folder.resolve().name, datasets, metadata)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _as_scl_arguments(args: TrainingArguments | None) -> SCLTrainingArguments:
+    if args is None or isinstance(args, SCLTrainingArguments):
+        return args or SCLTrainingArguments()
+    values = {field.name: getattr(args, field.name) for field in fields(TrainingArguments) if field.init}
+    return SCLTrainingArguments(**values | {"remove_unused_columns": False})

@@ -1,0 +1,40 @@
+import os
+import tempfile
+
+_CACHE = tempfile.TemporaryDirectory(prefix="scl-tests-")
+os.environ["HF_DATASETS_CACHE"] = _CACHE.name  # before `datasets` is imported
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and test processes share the cores
+
+import pytest  # noqa: E402
+import yaml  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests import tiny  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def backbone_folder(tmp_path_factory):
+    return tiny.save_backbone(tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.fixture
+def recipe(tmp_path, backbone_folder):
+    """The path of a four-step recipe that writes to `tmp_path / "out"`."""
+    values = {
+        "model_name_or_path": backbone_folder,
+        "dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(23)),
+        "output_dir": str(tmp_path / "out"),
+        "eval_size": 7,
+        "max_steps": 4,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.01,
+        "head_learning_rate": 0.01,
+        "logging_steps": 1,
+        "bf16": False,
+        "disable_tqdm": True,
+    }
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(values))
+    return str(tmp_path / "recipe.yaml")

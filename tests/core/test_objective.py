@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from scl_hf.core import GaussianNoise, Objective
+
+
+def run(objective, weight, count):
+    labels, predictions = torch.full((count, 1), 2.0, dtype=torch.float64), []
+
+    def denoise(hint):
+        predictions.append(weight * hint.value)
+        return predictions[-1]
+
+    terms = objective(
+        labels,
+        torch.arange(count),
+        noise=GaussianNoise(),
+        denoise=denoise,
+        label_loss=lambda prediction: (prediction - labels).square().sum(),
+        consistency_loss=lambda first, second: (first - second).square().sum(),
+    )
+    return terms, *predictions
+
+
+def test_two_passes_give_equation_5():
+    terms, first, second = run(Objective(label_weight=0.7, consistency_weight=3, label_passes=2), 0.5, 50)
+    expected = 0.7 * (first - 2) ** 2 + 0.7 * (second - 2) ** 2 + 3 * (first - second) ** 2
+    assert terms.loss.item() == pytest.approx(expected.sum().item())
+
+
+def test_one_pass_is_an_unbiased_estimate_of_two_passes_and_of_their_gradient():
+    means = []
+    for passes in (1, 2):
+        weight = torch.tensor(0.5, requires_grad=True)
+        loss = run(Objective(label_passes=passes), weight, 400_000)[0].loss / 400_000
+        means.append([loss.item(), torch.autograd.grad(loss, weight)[0].item()])
+    assert means[0] != means[1]
+    assert means[0] == pytest.approx(means[1], abs=0.015)
+
+
+def test_the_two_hints_are_independent():
+    _, first, second = run(Objective(), 1.0, 100_000)
+    assert torch.corrcoef(torch.cat([first, second], dim=1).T)[0, 1].abs() < 0.01

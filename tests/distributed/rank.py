@@ -1,0 +1,40 @@
+"""`scl train` for one rank, with what accelerate needs to shard on CPUs. It also records what really ran."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import DistributedType, PartialState
+
+from scl_hf import SCLTrainer
+from scl_hf.cli.main import main
+
+if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_FSDP") == "true":
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
+    PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
+    PartialState.wait_for_everyone = lambda self: torch.distributed.barrier()
+
+train = SCLTrainer.train
+
+
+def recording_train(self, *args, **kwargs):
+    loaded = sum(weight.numel() for weight in self.scl_model.model.layers.parameters() if weight.requires_grad)
+    result = train(self, *args, **kwargs)
+    engine = self.model_wrapped
+    facts = {
+        "wrapper": type(engine).__name__,
+        "ranks": self.args.world_size,
+        "stage": engine.zero_optimization_stage() if self.is_deepspeed_enabled else None,
+        "loaded_whole": loaded > 0,
+    }
+    if self.is_world_process_zero():
+        Path(self.args.output_dir, "facts.json").write_text(json.dumps(facts))
+    return result
+
+
+SCLTrainer.train = recording_train
+main(sys.argv[1:])

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from scl_hf import SCLForCausalLM
+from scl_hf.lm import documents
+from scl_hf.lm.config import ARCHITECTURES
+from tests import tiny
+
+LENGTHS = (11, 1, 8)
+POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]
+IDS = tiny.batch([sum(LENGTHS)])["input_ids"]
+
+
+def one_at_a_time(model):
+    return torch.cat([model(input_ids=part).logits for part in IDS.to(model.device).split(LENGTHS, dim=1)], dim=1)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("attention", [None, "eager"])
+def test_documents_in_one_row_give_the_logits_and_gradients_of_each_alone(architecture, attention, monkeypatch):
+    monkeypatch.setattr(documents, "QUERY_BLOCK", 4)
+    model = tiny.model(architecture, attn_implementation=attention)
+    expected = one_at_a_time(model)
+    packed = model(input_ids=IDS, position_ids=POSITIONS, attention_mask=torch.ones_like(IDS)).logits
+    torch.testing.assert_close(packed, expected, rtol=1e-4, atol=1e-5)
+    weight = model.model.layers[0].input_layernorm.weight if architecture != "olmo2" else model.model.norm.weight
+    gradients = [torch.autograd.grad(logits.square().mean(), weight) for logits in (packed, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def test_a_documents_first_token_is_not_predicted_from_the_document_before():
+    totals = tiny.model()(input_ids=IDS, position_ids=POSITIONS, labels=IDS, loss_only=True).totals
+    assert totals["items"].tolist() == [10 + 0 + 7]
+
+
+def test_no_layer_sees_padding_and_only_labelled_positions_are_projected():
+    model, seen = tiny.model().train(), {}
+    for name in ("model.layers.0.mlp", "lm_head"):
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda module, inputs, name=name: seen.update({name: inputs[0].shape[-2]})
+        )
+    model(**tiny.batch((12, 7, 9), prompt=3), loss_only=True)
+    assert seen == {"model.layers.0.mlp": 28, "lm_head": 19}
+
+
+class Shapes(TorchDispatchMode):
+    """Records the operators that run, and the size of the largest tensor that one makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.largest, self.operators = 0, set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.operators.add(str(function))
+        self.largest = max([self.largest, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+        return result
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
+def test_memory_is_linear_up_to_8000_tokens(architecture):
+    def measure(length):
+        sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8192}
+        model, kept = tiny.model(architecture, **sizes).train(), []
+        saving = torch.autograd.graph.saved_tensors_hooks(lambda x: (kept.append(x.numel()), x)[1], lambda x: x)
+        with Shapes() as shapes:
+            with saving:
+                loss = model(**tiny.batch((length, 50)), loss_only=True).loss
+            loss.backward()
+        return torch.tensor([shapes.largest, sum(kept)])
+
+    assert (measure(8000) < 2.2 * measure(4000)).all()
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_attn_implementation_is_honoured(attention, backbone_folder):
+    model = SCLForCausalLM.from_backbone(backbone_folder, attn_implementation=attention)
+    with Shapes() as shapes:
+        model(**tiny.batch(), loss_only=True)
+    assert any("scaled_dot_product" in name for name in shapes.operators) == (attention == "sdpa")
+
+
+@pytest.mark.slow
+def test_flex_attention_keeps_documents_apart():
+    with torch.no_grad():
+        model = tiny.model(attn_implementation="flex_attention", head_dim=16)
+        packed = model(input_ids=IDS, position_ids=POSITIONS).logits
+        torch.testing.assert_close(packed, one_at_a_time(tiny.model(head_dim=16)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3"])
+def test_the_cuda_kernel_keeps_documents_apart(architecture):
+    model = tiny.model(architecture, head_dim=64, initializer_range=0.05).cuda()
+    expected = one_at_a_time(model)
+    with torch.autocast("cuda", torch.bfloat16):
+        packed = model(input_ids=IDS.cuda(), position_ids=POSITIONS.cuda()).logits
+    assert (packed - expected).norm() < 0.03 * expected.norm()

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from scl_hf import SCLForCausalLM, SCLTrainer
+from scl_hf.cli.main import main
+from scl_hf.errors import InputError
+from scl_hf.lm.export import FOLDABLE, export
+from tests import tiny
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def load_stock(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert type(model).__module__.startswith("transformers.")
+    assert not list(folder.glob("*.py"))
+    return model
+
+
+@pytest.mark.parametrize("architecture", FOLDABLE)
+@pytest.mark.parametrize("variant", [{}, {"tie_word_embeddings": True, "hidden_act": "gelu"}])
+def test_the_exported_model_has_our_logits_and_greedy_tokens(architecture, variant, tmp_path):
+    model = tiny.model(architecture, **variant)
+    export(save(model, tmp_path / "scl"), tmp_path / "stock")
+    stock = load_stock(tmp_path / "stock")
+    assert (stock.config.model_type, stock.config.num_hidden_layers) == (architecture, 3)
+    torch.testing.assert_close(tiny.logits(stock), tiny.logits(model), rtol=0, atol=1e-4)
+    prompt = tiny.batch()["input_ids"][:1]
+    assert torch.equal(stock.generate(prompt, max_new_tokens=8), model.generate(prompt, max_new_tokens=8))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "lora",
+    [{}, {"use_dora": True}, {"modules_to_save": ["embed_tokens"]}, {"target_modules": ["embed_tokens", "q_proj"]}],
+)
+def test_an_adapter_is_merged_even_if_it_trained_the_embeddings(tied, lora, tmp_path):
+    base = tiny.save_backbone(tmp_path / "base", tie_word_embeddings=tied)
+    run = SCLTrainer(base, tiny.arguments(tmp_path / "adapter"), None, tiny.rows(16), peft_config=LoraConfig(**lora))
+    run.train()
+    run.save_model()
+    main(["export", str(tmp_path / "adapter"), str(tmp_path / "stock")])
+    torch.testing.assert_close(tiny.logits(load_stock(tmp_path / "stock")), tiny.logits(run.model), rtol=0, atol=1e-4)
+    assert AutoTokenizer.from_pretrained(tmp_path / "stock").chat_template == run.processing_class.chat_template
+
+
+def test_qlora_trains_evaluates_saves_reloads_and_exports(recipe, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base = tiny.save_backbone(tmp_path / "base", hidden_size=64, intermediate_size=128, head_dim=16)
+    quantised = [
+        "--model_name_or_path",
+        base,
+        "--use_peft",
+        "--load_in_4bit",
+        "--use_bnb_nested_quant",
+        "--lora_dropout=0",
+    ]
+    main(["train", recipe, *quantised, "--eval_on_start", "--activation_checkpointing"])
+    results = json.loads((tmp_path / "out" / "all_results.json").read_text())
+    assert results["eval_loss"] < results["initial_eval_loss"] - 0.5
+
+    main(["train", recipe, *quantised, "--output_dir", str(tmp_path / "unevaluated")])
+    model = SCLForCausalLM.from_pretrained(tmp_path / "out")
+    assert any(type(module).__name__ == "Linear4bit" for module in model.modules())
+    torch.testing.assert_close(
+        tiny.logits(model), tiny.logits(SCLForCausalLM.from_pretrained(tmp_path / "unevaluated"))
+    )
+
+    main(
+        [
+            "train",
+            recipe,
+            "--model_name_or_path",
+            str(tmp_path / "out"),
+            "--output_dir",
+            str(tmp_path / "more"),
+            "--eval_on_start",
+        ]
+    )
+    reloaded = json.loads((tmp_path / "more" / "all_results.json").read_text())
+    assert reloaded["initial_eval_loss"] == pytest.approx(results["eval_loss"], rel=1e-5)
+
+    export(str(tmp_path / "out"), tmp_path / "stock")
+    assert "quantization_config" not in (tmp_path / "stock" / "config.json").read_text()
+    torch.testing.assert_close(tiny.logits(load_stock(tmp_path / "stock")), tiny.logits(model), rtol=0, atol=1e-3)
+
+
+def test_what_cannot_be_exact_is_announced_at_training_and_refused_by_name(tmp_path, caplog):
+    run = SCLTrainer(
+        tiny.backbone("gemma2"), tiny.arguments(tmp_path / "scl"), None, tiny.rows(4), None, tiny.tokenizer()
+    )
+    assert "`scl export` will refuse" in caplog.text
+    run.save_model()
+    with pytest.raises(InputError, match="not of gemma2"):
+        export(str(tmp_path / "scl"), tmp_path / "stock")
+    assert not (tmp_path / "stock").exists()
+
+
+def test_a_folder_with_files_is_not_overwritten(tmp_path):
+    with pytest.raises(InputError, match="not an empty folder"):
+        export(save(tiny.model(), tmp_path), tmp_path)
