@@ -99,5 +99,5 @@ def logged(history, key):
 def python(*words, **options):
     """Run another Python process, which must succeed, and return what it printed."""
     result = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    assert result.returncode == 0, result.stdout[-1000:] + result.stderr.split("[rank1]: Traceback")[0][-5000:]
     return result.stdout

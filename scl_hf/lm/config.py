@@ -93,6 +93,7 @@ class SCLConfig(SCLModelConfig):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *, adapter: bool = False, **kwargs: Any) -> None:
         """A whole model with no head is the backbone, so it is stored as the backbone."""
+        self.text_config.name_or_path = ""  # transformers leaves it out only at the top level
         if self.has_head or adapter:
             super().save_pretrained(save_directory, **kwargs)
         else:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from scl_hf.errors import InputError
+from scl_hf.training.model import IGNORE
 
 QUERY_BLOCK = 512  # queries at a time, where attention needs an explicit mask
 PER_DOCUMENT = {"sdpa": "scl_sdpa", "eager": "scl_eager"}
@@ -24,6 +25,11 @@ def continuations(real: Tensor, position_ids: Tensor | None) -> Tensor:
     if position_ids is not None:
         continues[:, 1:] &= position_ids[:, 1:] > position_ids[:, :-1]
     return continues
+
+
+def learned_tokens(labels: Tensor, real: Tensor, position_ids: Tensor | None) -> Tensor:
+    """[rows, length]: which tokens have a label, and a token before them to be predicted from."""
+    return continuations(real, position_ids) & (labels != IGNORE)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from scl_hf.errors import InputError
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.loading import locate
 from scl_hf.lm.model import SCLForCausalLM
+from scl_hf.training.adapters import attach_adapter
 
 # Their decoder layer is x + attention(norm(x)), then x + mlp(norm(x)), with no other norm or factor.
 FOLDABLE = ("llama", "mistral", "qwen2", "qwen3")
@@ -79,14 +80,14 @@ def _merge(adapted: PeftModel) -> SCLForCausalLM:
     model = adapted.get_base_model()
     if getattr(model, "is_quantized", False):
         # The adapter was trained against the quantised values, so those are what it is merged into.
-        adapter, config = adapted.state_dict(), adapted.active_peft_config
+        adapter = {name: weight for name, weight in adapted.named_parameters() if weight.requires_grad}
+        config = adapted.active_peft_config
         model = adapted.unload()
         model.dequantize(dtype=torch.float32)
         for holder in (model.config, model.config.text_config):
             holder.__dict__.pop("quantization_config", None)
-        config.modules_to_save = None  # `unload` has put those in place
-        adapted = PeftModel(model, config)
-        adapted.load_state_dict({key: value for key, value in adapter.items() if "lora_" in key}, strict=False)
+        adapted = attach_adapter(model, config)
+        adapted.load_state_dict(adapter, strict=False)
     if isinstance(model.get_input_embeddings(), BaseTunerLayer):
         # Untie first, or the update of the embeddings would reach `lm_head` too.
         model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())

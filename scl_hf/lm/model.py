@@ -25,10 +25,10 @@ from scl_hf.errors import InputError
 from scl_hf.lm import loading
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.decoding import Denoising
-from scl_hf.lm.documents import Documents, continuations
+from scl_hf.lm.documents import Documents, learned_tokens
 from scl_hf.lm.head import DenoisingHead
 from scl_hf.lm.loss import TokenScores, VocabularyProjection, soft_cap
-from scl_hf.training.model import IGNORE, SCLPreTrainedModel, Totals, mean_loss, term_totals
+from scl_hf.training.model import SCLPreTrainedModel, Totals, mean_loss, term_totals
 from scl_hf.training.sharding import gathered
 
 CENTRE_SAMPLE = 512  # embeddings whose mean stands for the whole vocabulary's
@@ -222,7 +222,7 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
         self, state: Tensor, labels: Tensor, real: Tensor, position_ids: Tensor | None, noise_keys: Tensor | None
     ) -> tuple[Tensor, Totals]:
         """The summed loss of the labelled tokens, each predicted from the position before it, and the totals."""
-        learned = continuations(real, position_ids) & (labels != IGNORE)
+        learned = learned_tokens(labels, real, position_ids)
         rows, columns = learned.nonzero(as_tuple=True)
         state, targets = state[rows, columns - 1], labels[rows, columns]
         totals = {"items": learned.sum(1), "tokens": real.sum(1)}

@@ -1,7 +1,7 @@
 """The language-model task."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from scl_hf.errors import InputError
 from scl_hf.lm.chat import answer
 from scl_hf.lm.config import SCLConfig, check_architecture
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize
+from scl_hf.lm.diagnostics import diagnose
 from scl_hf.lm.export import export_obstacle
 from scl_hf.lm.loading import HUB_ARGUMENTS, locate
 from scl_hf.lm.model import SCLForCausalLM
@@ -113,6 +114,9 @@ class CausalLMTask(Task):
 
     def predict(self, model: Any, processor: Any, item: str, **settings: Any) -> str:
         return answer(model, processor, [{"role": "user", "content": item}], **{"max_new_tokens": 64} | settings)
+
+    def diagnose(self, model: Any, batches: Iterable[Mapping[str, Tensor]]) -> dict[str, dict[int, dict[str, float]]]:
+        return diagnose(model, batches)
 
     def showcase(self, model: Any, processor: Any, options: CausalLMOptions) -> Iterator[str]:
         for prompt in options.sample_prompts:

@@ -42,14 +42,14 @@ def add_adapter(model: SCLPreTrainedModel, config: PeftConfig, also_train: list[
         config.modules_to_save = sorted(embeddings | set(config.modules_to_save))
     if hasattr(config, "target_modules") and not config.target_modules:
         config.target_modules = "all-linear"
-    return _attach(model, config)
+    return attach_adapter(model, config)
 
 
 def load_adapter(model: SCLPreTrainedModel, config: PeftConfig, name: str, *, trainable: bool, **hub: Any) -> Any:
     if not cached_file(name, SAFETENSORS_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False, **hub):
         raise InputError(f"{name} has no {SAFETENSORS_WEIGHTS_NAME}, and pickled weights are not loaded. Convert them.")
     config.inference_mode = False  # so that `requires_grad` marks the adapter, and it can be trained further
-    adapted = _attach(model, config)
+    adapted = attach_adapter(model, config)
     adapted.load_adapter(name, adapted.active_adapter, is_trainable=True, **hub)
     return adapted.train(trainable)
 
@@ -61,7 +61,7 @@ def adopt_adapter(model: PeftModel) -> SCLPeftModel:
     return model
 
 
-def _attach(model: SCLPreTrainedModel, config: PeftConfig) -> SCLPeftModel:
+def attach_adapter(model: SCLPreTrainedModel, config: PeftConfig) -> SCLPeftModel:
     adapted = SCLPeftModel(model, config)
     _check(adapted)
     for name in model.new_modules():

@@ -1,6 +1,6 @@
 """What the trainer and the commands need from a task, and the registry of tasks."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
@@ -74,6 +74,10 @@ class Task(Protocol):
     def predict(self, model: Any, processor: Any, item: Any, **settings: Any) -> Any:
         """Predict for one raw input."""
         return model(**self.collator(processor)([item]), **settings).logits[0]
+
+    def diagnose(self, model: Any, batches: Iterable[Mapping[str, Tensor]]) -> dict[str, dict[int, dict[str, float]]]:
+        """Metrics for reports: under "hinted" by the time of a true hint, and under "steps" by denoising steps."""
+        return {}
 
     def showcase(self, model: Any, processor: Any, options: Any) -> Iterator[str]:
         """Text to show once a recipe has finished."""

@@ -79,11 +79,8 @@ class SCLTrainer(Trainer):
             processing_class=self.processing_class,
             **kwargs,
         )
-        if (
-            self.is_deepspeed_enabled
-            and "optimizer" in args.hf_deepspeed_config.config
-            and self.scl_model.new_modules()
-        ):
+        deepspeed = self.accelerator.state.deepspeed_plugin.deepspeed_config if self.is_deepspeed_enabled else {}
+        if "optimizer" in deepspeed and self.scl_model.new_modules():
             raise InputError(
                 'An "optimizer" in the DeepSpeed config gives the head no learning rate of its own. '
                 "Remove it, and set optim and learning_rate in the training arguments."
