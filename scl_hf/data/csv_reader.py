@@ -31,6 +31,15 @@ def _lines(file: IO[str], path: str) -> Iterator[str]:
         yield checked(line, path, number)
 
 
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    first: list[str] = []
+    for line in islice(lines, _SAMPLE_LINES):
+        first.append(line)
+        if sum(map(len, first)) > MAX_ROW_SIZE:
+            break
+    return first
+
+
 def _filled(cells: list[str]) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
@@ -49,7 +58,7 @@ def _sample(lines: list[str], delimiter: str, spaced: bool = False) -> list[tupl
     return rows
 
 
-def _find_layout(lines: list[str]) -> _Layout:
+def _find_layout(lines: list[str], usual: str) -> _Layout:
     """The header is the first row of column names that is as wide as the rows below it; above it are titles."""
     candidates = []
     for delimiter in _DELIMITERS:
@@ -67,9 +76,9 @@ def _find_layout(lines: list[str]) -> _Layout:
         number, _, delimiter = min(candidates)
         body = [cell for row, cells in _sample(lines, delimiter) if row >= number for cell in cells[1:2]]
         return _Layout(delimiter, number, spaced=len(body) > 1 and all(cell.startswith(" ") for cell in body))
-    rows = _sample(lines, ",")[:_MAX_TITLE_ROWS]
+    rows = _sample(lines, usual)[:_MAX_TITLE_ROWS]
     one_word = (number for number, cells in rows if "".join(cells).strip().isidentifier())
-    return _Layout(",", next(one_word, rows[0][0] if rows else 1))
+    return _Layout(usual, next(one_word, rows[0][0] if rows else 1))
 
 
 def _header(cells: list[str], place: str) -> list[str]:
@@ -79,13 +88,15 @@ def _header(cells: list[str], place: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def read_csv(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_csv(path: str, usual_delimiter: str = ",") -> Iterator[tuple[int, dict[str, Any]]]:
     """Number the rows as a spreadsheet does."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    with open_text(path) as file:
+    with open_text(path, newline="") as file:
         lines = _lines(file, path)
-        sample = list(islice(lines, _SAMPLE_LINES))
-        layout = _find_layout(sample)
+        sample = _first_lines(lines)
+        layout = _find_layout(sample, usual_delimiter)
+        # An editor that converts the ends of rows converts those inside cells too.
+        line_end = next((line[len(line.rstrip("\r\n")) :] for line in sample), "") or "\n"
         dialect: dict[str, Any] = {"delimiter": layout.delimiter, "skipinitialspace": layout.spaced}
         lines = chain(sample, lines)
         *_, cells = [[], *islice(csv.reader(lines, **dialect), layout.header_row)]
@@ -97,13 +108,15 @@ def read_csv(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
                 if not _filled(cells) or [cell.strip().lstrip("\ufeff") for cell in cells] == header:
                     continue
                 if len(cells) < named or _filled(cells[named:]):
+                    names = str(header[:named])[1:-1]
                     raise InputError(
-                        f"{path}, row {number}: {len(cells)} cells, but the header ({', '.join(header[:named])}) has "
-                        f"{named}. Put text that holds {layout.delimiter!r} or a line break in double quotes."
+                        f"{path}, row {number}: the header ({names:.80}) has {named} cells and this row {len(cells)}. "
+                        f"Put text that holds {layout.delimiter!r} or a line break in double quotes."
                     )
                 if sum(map(len, cells)) > MAX_ROW_SIZE:
                     raise too_large(f"{path}, row {number}")
-                yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                named_cells = zip(header, cells, strict=False)
+                yield number, {name: cell.replace(line_end, "\n") for name, cell in named_cells if name}
         except csv.Error as error:
             if "limit" in str(error):
                 raise too_large(f"{path}, row {number + 1}") from None

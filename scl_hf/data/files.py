@@ -30,16 +30,17 @@ def open_bytes(path: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: str) -> Iterator[IO[str]]:
+def open_text(path: str, newline: str | None = None) -> Iterator[IO[str]]:
     """Pass whatever is read through `checked`, which knows the line of a byte that is not UTF-8."""
     with open_bytes(path) as file:
-        yield io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+        yield io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape", newline=newline)
 
 
 def checked(text: str, path: str, first_line: int) -> str:
     if found := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        cause = "a NUL byte, as in UTF-16" if found[0] == "\0" else f"the byte {ord(found[0]) - 0xDC00:#x}"
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text ({cause}). Save the file as UTF-8.")
     return text
 
 

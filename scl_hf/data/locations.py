@@ -1,6 +1,7 @@
 """From the name of a data set to the sources of each of its splits."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from typing import Any
 from scl_hf.data.sources import READERS, ArrowSource, FileSource, PythonSource, Source, file_format
 from scl_hf.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 # A split is opened only when it is used, because opening may mean downloading.
 Splits = dict[str, Callable[[], list[Source]]]
 
@@ -22,6 +25,7 @@ _SPLIT_WORDS = {
     "test": {"test", "testing"},
 }
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
+_UNREADABLE = {".xlsx", ".xls", ".ods", ".txt", ".arrow", ".zip", ".tar", ".zst", ".pkl"}
 _FORMATS = "JSON, JSON Lines, CSV, TSV or Parquet"
 
 
@@ -47,8 +51,7 @@ def _is_data(path: Path) -> bool:
 
 
 def _folder_files(folder: Path) -> list[Path]:
-    visible = (Path(folder, name) for name in glob.glob("**/*", root_dir=folder, recursive=True))
-    return sorted(filter(_is_data, visible))
+    return [Path(folder, name) for name in glob.glob("**/*", root_dir=folder, recursive=True)]
 
 
 def _matching_files(pattern: str) -> list[Path]:
@@ -57,8 +60,10 @@ def _matching_files(pattern: str) -> list[Path]:
         if file_format(path.name) not in READERS:
             raise InputError(f"{pattern} is not named like a {_FORMATS} file. Convert it, or correct its extension.")
         return [path]
-    matches = _folder_files(path) if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
+    matches = _folder_files(path) if path.is_dir() else list(map(Path, glob.glob(str(path), recursive=True)))
     if files := sorted(filter(_is_data, matches)):
+        if skipped := sorted(match.name for match in matches if file_format(match.name) in _UNREADABLE):
+            logger.warning("%s: not read, because they are not %s: %s", pattern, _FORMATS, ", ".join(skipped[:10]))
         return files
     if path.is_dir() or glob.has_magic(pattern):
         raise InputError(f"There is no {_FORMATS} file in {pattern}.")

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
+from scl_hf.data.hashing import hash_row
 from scl_hf.data.rows import Part, Rows, Stream, Table
 from scl_hf.data.sources import PythonSource
 from scl_hf.errors import InputError
@@ -53,15 +54,14 @@ def hold_out(rows: Rows, size: float | None, seed: int) -> tuple[Rows, Table | N
     if size == 0:
         return rows, None
     if isinstance(rows, Stream):
-        first_rows = list(islice(rows, max(STREAM_POOL, 2 * int(size or 0))))
-        pool = Table([Part(PythonSource("the held-out rows", first_rows))])
+        pool = islice(rows, max(STREAM_POOL, 2 * int(size or 0)))
+        hashes = np.fromiter((hash_row(row.values) for row in pool), np.uint64)
     else:
-        pool = rows
-    hashes = pool.row_hashes()
+        hashes = rows.row_hashes()
     held = _held_out(hashes, size, seed)
     if not held.any():
         return rows, None
-    evaluation = pool.select(np.flatnonzero(held))
     if isinstance(rows, Stream):
+        evaluation = Table([Part(PythonSource("the held-out rows", list(compress(rows, held))))])
         return replace(rows, held_out=frozenset(hashes[held].tolist())), evaluation
-    return rows.select(np.flatnonzero(~held)), evaluation
+    return rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))

@@ -1,9 +1,9 @@
 """One file, data set or list, behind one interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +17,12 @@ from scl_hf.data.hashing import hash_bytes, hash_file, hash_row, hash_values, se
 from scl_hf.data.json_reader import read_json
 from scl_hf.errors import InputError
 
-READERS = {
+READERS: dict[str, Callable[[str], Iterator[tuple[int, dict[str, Any]]]]] = {
     ".json": read_json,
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".csv": read_csv,
-    ".tsv": read_csv,
+    ".tsv": partial(read_csv, usual_delimiter="\t"),
     ".parquet": read_parquet,
 }
 

@@ -50,7 +50,7 @@ def _open(location: Location, splits: Splits, spec: str, streaming: bool) -> lis
     for term in spec.replace(" ", "").split("+"):
         name = term.partition("[")[0]
         if name not in splits:
-            raise InputError(f"{location.path} has no split {name!r}. It has: {', '.join(splits)}.")
+            raise InputError(f"{location.path} has no split {name!r}. Name one that it has: {', '.join(splits)}.")
         table = Table([Part(source, columns=location.columns) for source in splits[name]()])
         for part in table.parts:
             if (first := next(iter(part.source), None)) is None:

@@ -87,6 +87,11 @@ class Dialect:
         return self.render([_QUESTION, _REPLY]) + system + self._probe(_QUESTION, _CALLING, _RESULT, tools=_TOOLS)
 
     @cached_property
+    def answer_header(self) -> str:
+        """What a generation prompt has after the user's text."""
+        return self._probe({"role": "user", "content": MARK}, prompt=True).partition(MARK)[2].strip()
+
+    @cached_property
     def has_system(self) -> bool:
         return MARK in self._probe({"role": "system", "content": MARK}, _QUESTION, prompt=True)
 

@@ -125,7 +125,7 @@ def encode_prompt(tokenizer: Any, messages: list[Message]) -> list[int]:
     if not tokenizer.chat_template:
         return tokenizer.encode("".join(message["content"] for message in chat.messages))
     renderer = Renderer(tokenizer, lambda _: False)
-    if len(messages) == 1 and renderer.is_literal(chat.messages[0]["content"]):
+    if len(messages) == 1 and renderer.plain:
         text = renderer.literal(chat.messages[0]["content"])
     else:
         renderer.dialect.adapt(chat)

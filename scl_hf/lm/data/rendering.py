@@ -26,7 +26,7 @@ class Renderer:
         self.plain = templates.is_plain(tokenizer.chat_template)
         self.bos = added_bos(tokenizer)
         self.fills_row = fills_row
-        self.markers = set(self.dialect.special.findall(self.dialect.sample)) - {self.dialect.eos}
+        self.markers = tuple(set(self.dialect.special.findall(self.dialect.sample)))
 
     def trim(self, answer: str) -> str:
         """Remove an end token that was typed into the data, since every answer is given the right one."""
@@ -44,7 +44,9 @@ class Renderer:
 
     def is_literal(self, prompt: str) -> bool:
         """Whether a string prompt is given to the model as it is, rather than as a user's turn."""
-        return self.plain or any(marker in prompt for marker in self.markers)
+        header = self.dialect.answer_header
+        is_rendered = prompt.lstrip().startswith(self.markers) or (header != "" and prompt.rstrip().endswith(header))
+        return self.plain or is_rendered
 
     def literal(self, prompt: str) -> str:
         return self._opening(prompt) + prompt
