@@ -36,7 +36,7 @@ def _borrow_template(tokenizer: Any, name: str) -> None:
         tokenizer.chat_template = source.get_chat_template()
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"chat_template_path: {name} is no file, and no tokenizer with a template: {cause}") from error
+        raise InputError(f"it is no file, and no tokenizer with a template: {cause}") from error
     known = tokenizer.get_added_vocab()
     used = tokenizer.chat_template + Dialect(source).sample + source.eos_token
     tokens = source.added_tokens_decoder.values()
