@@ -1,0 +1,1 @@
+"""Scoring language models with lm-eval, and comparing the runs of any task."""

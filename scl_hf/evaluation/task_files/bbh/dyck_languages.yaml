@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_bbh_dyck_languages
+dataset_kwargs: {subject: dyck_languages}

@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_bbh_formal_fallacies
+dataset_kwargs: {subject: formal_fallacies}

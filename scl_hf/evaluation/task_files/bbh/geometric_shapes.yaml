@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_bbh_geometric_shapes
+dataset_kwargs: {subject: geometric_shapes}

@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_bbh_hyperbaton
+dataset_kwargs: {subject: hyperbaton}

@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_bbh_object_counting
+dataset_kwargs: {subject: object_counting}

@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_bbh_temporal_sequences
+dataset_kwargs: {subject: temporal_sequences}

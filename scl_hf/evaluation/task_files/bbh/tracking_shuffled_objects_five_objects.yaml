@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_bbh_tracking_shuffled_objects_five_objects
+dataset_kwargs: {subject: tracking_shuffled_objects_five_objects}

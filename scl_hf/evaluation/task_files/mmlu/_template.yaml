@@ -1,0 +1,4 @@
+include: ../_protocol.yaml
+tag: scl_mmlu_subjects
+custom_dataset: !function scl_hf.evaluation.protocol.mmlu
+generation_kwargs: {until: [], do_sample: false, max_gen_toks: 2}

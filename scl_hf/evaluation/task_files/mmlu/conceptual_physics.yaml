@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_mmlu_conceptual_physics
+dataset_kwargs: {subject: conceptual_physics}

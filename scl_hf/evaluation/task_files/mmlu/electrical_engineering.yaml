@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_mmlu_electrical_engineering
+dataset_kwargs: {subject: electrical_engineering}

@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_mmlu_formal_logic
+dataset_kwargs: {subject: formal_logic}

@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_mmlu_high_school_biology
+dataset_kwargs: {subject: high_school_biology}

@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_mmlu_human_aging
+dataset_kwargs: {subject: human_aging}

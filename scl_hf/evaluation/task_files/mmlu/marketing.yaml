@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_mmlu_marketing
+dataset_kwargs: {subject: marketing}

@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_mmlu_professional_accounting
+dataset_kwargs: {subject: professional_accounting}

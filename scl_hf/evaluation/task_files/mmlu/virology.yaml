@@ -1,0 +1,3 @@
+include: _template.yaml
+task: scl_mmlu_virology
+dataset_kwargs: {subject: virology}
