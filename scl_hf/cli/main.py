@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import transformers
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
-from scl_hf.cli import export, generate, train
+from scl_hf.cli import evaluate, export, generate, report, train
 from scl_hf.errors import DivergenceError, InputError
 
-COMMANDS = {"train": train, "generate": generate, "export": export}
+COMMANDS = {"train": train, "generate": generate, "evaluate": evaluate, "report": report, "export": export}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

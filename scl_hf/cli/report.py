@@ -1,0 +1,36 @@
+"""Compare runs on one HTML page, with PNG plots."""
+
+import argparse
+from pathlib import Path
+
+from scl_hf.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a folder of `scl train` or `scl evaluate`; the first is the baseline"
+    )
+    parser.add_argument("--output_dir", default="runs/report", help="default: %(default)s")
+    parser.add_argument(
+        "--limit",
+        type=int,
+        default=500,
+        help="held-out examples to run each model on; 0 loads no model; default: %(default)s",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.limit < 0:
+        raise InputError(f"--limit must be 0 or more, not {arguments.limit}.")
+
+    from scl_hf.evaluation.comparison import COLUMNS
+    from scl_hf.evaluation.report.page import write_report
+    from scl_hf.evaluation.text import printable, table
+
+    report = write_report(arguments.runs, Path(arguments.output_dir).expanduser(), arguments.limit)
+    for comparison in (comparison for section in report.sections for comparison in section.comparisons):
+        print(printable(f"{comparison.subject}: {comparison.metric}"))
+        print(table(COLUMNS, comparison.rows()), end="\n\n")
+    for note in report.notes:
+        print(printable(note))
+    print(f"Saved {printable(report.path)}")

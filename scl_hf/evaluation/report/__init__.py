@@ -1,0 +1,1 @@
+"""One page of curves and comparisons, for the runs of any task."""
