@@ -1,0 +1,5 @@
+"""The BBH column of Table 6."""
+
+from table6 import main
+
+main(["bbh"])

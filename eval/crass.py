@@ -1,0 +1,5 @@
+"""The CRASS column of Table 6."""
+
+from table6 import main
+
+main(["crass"])

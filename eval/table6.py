@@ -1,0 +1,57 @@
+"""Score your base, fine-tuned and SCL models, and print the scores beside the paper's Table 6."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from scl_hf.cli.evaluate import add_settings, options_of
+from scl_hf.errors import InputError
+from scl_hf.evaluation.comparison import COLUMNS, Comparison
+from scl_hf.evaluation.results import Result
+from scl_hf.evaluation.text import table
+from scl_hf.lm.loading import locate
+
+# Quoted from the paper, for Llama-2-7B. In this order, each row is compared with plain fine-tuning.
+PAPER = {
+    "fine_tuned": {"mmlu": 46.22, "crass": 58.29, "bbh": 33.38},
+    "base": {"mmlu": 41.90, "crass": 37.59, "bbh": 32.93},
+    "scl": {"mmlu": 47.10, "crass": 59.48, "bbh": 34.75},
+}
+
+
+def score(arguments: argparse.Namespace) -> dict[str, dict[str, Result]]:
+    from scl_hf.evaluation.evaluator import Evaluator
+
+    options = options_of(arguments)
+    models = {row: locate(name) for row in PAPER if (name := getattr(arguments, row))}
+    if not models:
+        raise InputError("Give at least one of --base, --fine_tuned and --scl.")
+    results = {}
+    for row, name in models.items():
+        settings = options if row == "scl" else replace(options, denoising_steps=None)
+        results[row] = {result.benchmark: result for result in Evaluator(name, settings).run()}
+    return results
+
+
+def main(tasks: Sequence[str] = ("mmlu", "crass", "bbh"), argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    for row in PAPER:
+        parser.add_argument(f"--{row}", metavar="MODEL", help="a folder or hub id")
+    add_settings(parser)
+    parser.set_defaults(tasks=tasks)
+    try:
+        results = score(parser.parse_args(argv))
+    except (InputError, OSError) as error:
+        sys.exit(f"{parser.prog}: {error}")
+    if not all(results.values()):  # only the main process has any
+        return
+    for task in tasks:
+        answered = [(row, found[task]) for row, found in results.items()]
+        rows = [(*cells, f"{PAPER[cells[0]][task]:.2f}%") for cells in Comparison.of_results(answered, "acc").rows()]
+        print(f"\n{task}, {len(answered[0][1].answers):,} questions\n{table((*COLUMNS, 'paper, 7B'), rows)}")
+    print("\nThe last column is quoted from the paper, for Llama-2-7B on all questions. It is not reproduced here.")
+
+
+if __name__ == "__main__":
+    main()
