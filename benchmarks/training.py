@@ -3,7 +3,8 @@
     python benchmarks/training.py --data ROWS.jsonl
 
 Every side trains the same model on the same tokenised rows in the same order, with the same precision, optimiser and
-rows a step, in a process of its own. The first steps of each are a warm-up and are not timed.
+rows a step, in a process of its own. The first steps of each are a warm-up and are not timed. On a CPU the
+tuned peers get our allocator settings too.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +31,11 @@ from transformers import (
 )
 
 from scl_hf import SCLTrainer, SCLTrainingArguments
-from scl_hf.data import DataOptions, TextOptions, load_splits
-from scl_hf.lm.data import choose_format, tokenize
+from scl_hf.data import DataOptions, load_splits
+from scl_hf.lm.compilation import compile_layers
+from scl_hf.lm.data import TextOptions, choose_format, tokenize
 from scl_hf.lm.loss import VocabularyProjection
+from scl_hf.training.allocator import reusing_memory
 from scl_hf.training.hardware import default_device, has_fast_bf16
 
 DEVICE = default_device()
@@ -40,12 +44,14 @@ NO_RECOMPUTING = {"activation_checkpointing": False}
 # Name: library, rows a forward pass (None for the whole step), options. The fastest peer counts as the best tuning.
 SIDES: dict[str, tuple[str, int | None, dict[str, Any]]] = {
     OURS: ("scl", None, {}),
+    "SCL, compiled": ("scl", None, {"torch_compile": True}),
     "ours, supervised": ("scl", None, {"objective": "supervised"}),
     TRL_DEFAULTS: ("trl", None, {}),
     "TRL, one row a pass": ("trl", 1, NO_RECOMPUTING),
     "TRL, padding-free": ("trl", None, {"padding_free": True, "max_length": None, **NO_RECOMPUTING}),
     "Trainer, one row a pass": ("trainer", 1, {}),
-    "Trainer, padded batch": ("trainer", None, {}),
+    "Trainer, one row a pass, compiled": ("compiled trainer", 1, {}),
+    "Trainer, four rows a pass": ("trainer", 4, {}),
 }
 
 
@@ -98,8 +104,11 @@ def train(side: str, rows: list[dict[str, list[int]]], options: argparse.Namespa
 
             trainer = SFTTrainer(model, SFTConfig(**settings), **shared)
         else:
+            if library == "compiled trainer":
+                compile_layers(model.model)
             trainer = Trainer(model, TrainingArguments(**settings), DataCollatorForSeq2Seq(tokenizer), **shared)
-        trainer.train()
+        with nullcontext() if side == TRL_DEFAULTS else reusing_memory(DEVICE):
+            trainer.train()
     tokens = sum(len(row["input_ids"]) for row in rows[options.warmup * options.rows :])
     return tokens / (clock.times[-1] - clock.times[options.warmup - 1]), peak_mib()
 
@@ -141,7 +150,7 @@ def main() -> None:
     sample = shared and str(Path(shared, "instruct/alpaca/alpaca_en_demo.jsonl"))
     parser.add_argument("--data", default=sample, required=not sample, help="default: a file in SCL_DATA_DIR")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=16, help="rows a step")
+    parser.add_argument("--rows", type=int, default=16, help="rows a step, a multiple of 4")
     parser.add_argument("--warmup", type=int, default=1, help="steps that are not timed, at least 1")
     parser.add_argument("--steps", type=int, default=3, help="steps that are timed")
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES))

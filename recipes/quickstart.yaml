@@ -1,7 +1,7 @@
 # Teach a small base model to answer briefly and stop. A few minutes on a laptop.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: "{recipe_dir}/data/quickstart.jsonl"
-eval_size: 24
+eval_size: 0.1
 
 num_train_epochs: 1
 per_device_train_batch_size: 8
@@ -12,6 +12,6 @@ logging_steps: 3
 eval_on_start: true
 save_strategy: "no"
 sample_prompts:
-  - What is the capital of Japan?
+  - Suggest a name for a small bakery.
   - Explain what a volcano is.
   - Give one tip for sleeping better.

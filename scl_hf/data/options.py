@@ -1,7 +1,5 @@
 """The recipe keys that say where the rows come from."""
 
-# ruff: noqa: RUF009
-
 from dataclasses import dataclass, field
 from typing import Any
 

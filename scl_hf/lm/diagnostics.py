@@ -56,7 +56,13 @@ def _labelled_positions(model: Any, batch: Mapping[str, Tensor]) -> Iterable[tup
     batch = {name: value.to(model.device) for name, value in batch.items()}
     real, positions = batch["attention_mask"].bool(), batch.get("position_ids")
     documents = Documents.of(real, positions)
-    state, _ = model.encode(input_ids=documents.pack(batch["input_ids"]), **documents.backbone_arguments(model.config.text_config))
+    state, _ = model.encode(
+        input_ids=documents.pack(batch["input_ids"]), **documents.backbone_arguments(model.config.text_config)
+    )
     rows, columns = learned_tokens(batch["labels"], real, positions).nonzero(as_tuple=True)
-    parts = documents.unpack(state)[rows, columns - 1], batch["input_ids"][rows, columns - 1], batch["labels"][rows, columns]
+    parts = (
+        documents.unpack(state)[rows, columns - 1],
+        batch["input_ids"][rows, columns - 1],
+        batch["labels"][rows, columns],
+    )
     return zip(*(part.split(TOKENS_AT_A_TIME) for part in parts), strict=True)

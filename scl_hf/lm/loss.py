@@ -51,13 +51,17 @@ class _CrossEntropy(torch.autograd.Function):
         grad_hidden = torch.empty_like(z) if with_grad else None
         grad_weight = torch.zeros_like(w, dtype=wide) if with_grad and ctx.needs_input_grad[1] else None
         chunks = _chunks(len(z), w)
-        buffer = z.new_empty(max(rows.stop - rows.start for rows in chunks), len(w))
+        # Rows are padded to an odd multiple of 64. With the round sizes of real vocabularies they collide in the cache.
+        vocabulary = len(w)
+        buffer = z.new_empty(max(rows.stop - rows.start for rows in chunks), 64 * (-(-vocabulary // 64) | 1))
 
         with torch.autocast(z.device.type, enabled=False):
             for rows in chunks:
                 label = labels[rows, None]
-                logits = soft_cap(torch.mm(z[rows], w.T, out=buffer[: len(label)]).to(wide), cap)
+                torch.mm(z[rows], w.T, out=buffer[: len(label), :vocabulary])
+                logits = soft_cap(buffer[: len(label)].to(wide), cap)
                 slope = None if cap is None else 1 - (logits / cap) ** 2
+                logits[:, vocabulary:] = -torch.inf
                 (top, best), picked = logits.max(1, keepdim=True), logits.gather(1, label)
                 probabilities = torch.softmax(logits, 1, out=logits)
                 # The largest probability cannot underflow, so the normaliser is read from there.
@@ -66,7 +70,7 @@ class _CrossEntropy(torch.autograd.Function):
                 if grad_hidden is None:
                     continue
                 grad = probabilities.scatter_add_(1, label, torch.full_like(picked, -1))
-                grad = (grad if slope is None else grad.mul_(slope)).to(product)
+                grad = (grad if slope is None else grad.mul_(slope)).to(product)[:, :vocabulary]
                 torch.mm(grad, w, out=grad_hidden[rows])
                 if grad_weight is not None and product == wide:
                     grad_weight.addmm_(grad.T, z[rows])
@@ -115,8 +119,8 @@ class VocabularyProjection(nn.Linear):
 
     _frozen_gram: tuple[object, Tensor] | None = None
 
-    def forward(self, hidden: Tensor, use: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
-        return super().forward(hidden.to(self.weight.dtype)) if use is None else use(self, hidden, **kwargs)
+    def forward(self, input: Tensor, use: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+        return super().forward(input.to(self.weight.dtype)) if use is None else use(self, input, **kwargs)
 
     def cross_entropy(self, hidden: Tensor, *, labels: Tensor, cap: float | None) -> tuple[Tensor, ...]:
         """The fields of `TokenScores` for `hidden` [tokens, d], in one pass over the vocabulary."""

@@ -23,6 +23,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 from scl_hf.core import GaussianNoise, Hint, denoising_times, fold, fresh_keys
 from scl_hf.errors import InputError
 from scl_hf.lm import loading
+from scl_hf.lm.compilation import compile_layers
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.decoding import Denoising
 from scl_hf.lm.documents import Documents, learned_tokens
@@ -122,6 +123,9 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
     def new_modules_learning_rate(self) -> float:
         """1e-3 at SmolLM2-135M's width. Adam's effect on a layer's output grows with its width."""
         return 1e-3 * min(1.0, 576 / self.config.hidden_size)
+
+    def compile_regions(self, **options: Any) -> None:
+        compile_layers(self.model, **options)
 
     def noise(self) -> GaussianNoise:
         return GaussianNoise(schedule=self.config.noise_schedule)

@@ -8,13 +8,12 @@ import torch
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
+from scl_hf.data import TextOptions
 from scl_hf.data.options import option
-from scl_hf.lm.data import TextOptions
 from scl_hf.errors import InputError
 from scl_hf.training.config import settings_of
 from scl_hf.training.hardware import default_device, has_fast_bf16
 from scl_hf.training.paths import without_home
-
 
 _SHARDING_FLAGS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
 
@@ -41,6 +40,7 @@ class SCLTrainingArguments(TextOptions, TrainingArguments):
 
     # Defaults that differ from TrainingArguments'.
     bf16: bool | None = option(None, "Mixed precision in bf16. By default on where the hardware has it.")
+    use_cpu: bool = option(False, "Train on the CPU. Switched on where there is no accelerator.")
     learning_rate: float = option(2e-5, "The peak learning rate.")
     logging_steps: float = option(10, "Log every so many steps, or this share of all steps.")
     logging_nan_inf_filter: bool = option(False, "Has no effect: a loss that is not finite stops the run.")

@@ -57,6 +57,10 @@ class SCLPreTrainedModel(PreTrainedModel):
         """The default of `head_learning_rate`."""
         return None
 
+    def compile_regions(self, **options: Any) -> None:
+        """What `torch_compile` does."""
+        self.compile(**options)
+
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
         """Do nothing, for the reason given in `SCLModelConfig`."""

@@ -24,6 +24,8 @@ RENAMED = {
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
     "max_seq_length": "max_length",
+    "streaming": "dataset_streaming",
+    "test_split_size": "eval_size",
     "torch_dtype": "dtype",
     "warmup_ratio": "warmup_steps",
 }

@@ -55,8 +55,9 @@ def run_recipe(recipe: Recipe) -> tuple[SCLTrainer, dict[str, float]]:
     results: dict[str, float] = trainer.train(checkpoint).metrics
     trainer.save_model(_internal_call=True)
     if held_out is not None:
-        history = trainer.state.log_history
-        results |= {"initial_eval_loss": log["eval_loss"] for log in history if log["step"] == 0 and "eval_loss" in log}
+        first = trainer.state.log_history[0]
+        if first["step"] == 0 and "eval_loss" in first:
+            results["initial_eval_loss"] = first["eval_loss"]
         results |= trainer.evaluate()
     if args.should_save:
         trainer.save_metrics("all", results, combined=False)
@@ -72,7 +73,7 @@ def _checkpoint(recipe: Recipe, folder: OutputFolder) -> str | None:
     asked = recipe.args.resume_from_checkpoint
     if asked is None or asked.lower() in ("true", "false"):
         found = None if recipe.run.overwrite_output_dir else folder.resume_point()
-        return found and str(found)
+        return str(found) if found else None
     if recipe.run.overwrite_output_dir:
         raise InputError("Pass either --resume_from_checkpoint or --overwrite_output_dir, not both.")
     if not Path(asked, "trainer_state.json").exists():

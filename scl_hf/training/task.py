@@ -35,11 +35,11 @@ class Task(Protocol):
 
     def load_data(self, options: Any, processor: Any, args: "SCLTrainingArguments") -> tuple[Any, Any]:
         """The training and evaluation sets, checked in full: this runs before the model loads."""
-        raise NotImplementedError(f"{type(self).__name__} needs a load_data method to be used from a recipe.")
+        raise InputError(f"{type(self).__name__} needs a load_data method to be used from a recipe.")
 
     def load_model(self, options: Any, args: "SCLTrainingArguments") -> nn.Module | str:
         """The model that the recipe asks for, or a name that `adopt` understands."""
-        raise NotImplementedError(f"{type(self).__name__} needs a load_model method to be used from a recipe.")
+        raise InputError(f"{type(self).__name__} needs a load_model method to be used from a recipe.")
 
     def preview(self, options: Any, args: "SCLTrainingArguments") -> str:
         """The text of `--dry_run`."""

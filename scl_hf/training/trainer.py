@@ -19,6 +19,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, rotate_check
 from scl_hf.core import fold
 from scl_hf.errors import DivergenceError, InputError
 from scl_hf.training.adapters import add_adapter, adopt_adapter
+from scl_hf.training.allocator import reusing_memory
 from scl_hf.training.arguments import SCLTrainingArguments
 from scl_hf.training.card import model_card
 from scl_hf.training.checkpoints import MARKER, last_whole_checkpoint
@@ -85,6 +86,8 @@ class SCLTrainer(Trainer):
                 'An "optimizer" in the DeepSpeed config gives the head no learning rate of its own. '
                 "Remove it, and set optim and learning_rate in the training arguments."
             )
+        if args.torch_compile:
+            self.scl_model.compile_regions(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         if self.is_world_process_zero():
             for notice in self.task.notices(self.scl_model):
                 logger.warning(notice)
@@ -94,6 +97,11 @@ class SCLTrainer(Trainer):
         """The model, without PEFT's wrapper."""
         model: SCLPreTrainedModel = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
         return model
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
+        del arguments["dynamo_plugin"]  # the model knows which of its parts compile well
+        return arguments
 
     def _prepare_model(self, model: Any, peft_config: PeftConfig | None, changed: list[str]) -> nn.Module:
         model.config.update(settings_of(self.args))
@@ -144,7 +152,8 @@ class SCLTrainer(Trainer):
                 raise InputError(f"{self.args.output_dir} has no whole checkpoint to resume from.")
             resume_from_checkpoint = str(whole)
         self._meter, self._seconds, self._run_seconds, self._run_units = Meter(), 0.0, 0.0, 0.0
-        return super().train(resume_from_checkpoint, **kwargs)
+        with reusing_memory(self.args.device):
+            return super().train(resume_from_checkpoint, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._step_start = time.perf_counter()
@@ -275,5 +284,8 @@ class SCLTrainer(Trainer):
 def _as_scl_arguments(args: TrainingArguments | None) -> SCLTrainingArguments:
     if args is None or isinstance(args, SCLTrainingArguments):
         return args or SCLTrainingArguments()
-    values = {field.name: getattr(args, field.name) for field in fields(TrainingArguments) if field.init}
-    return SCLTrainingArguments(**values | {"remove_unused_columns": False})
+    values: dict[str, Any] = {
+        field.name: getattr(args, field.name) for field in fields(TrainingArguments) if field.init
+    }
+    del values["remove_unused_columns"]
+    return SCLTrainingArguments(**values)

@@ -42,7 +42,8 @@ def hub(tmp_path):
 def test_the_cards_example_runs_on_a_pushed_model_in_a_new_process(hub, recipe, backbone_folder, tmp_path, kind):
     hub.repos["owner/base"] = {entry.name: open(entry, "rb").read() for entry in os.scandir(backbone_folder)}  # noqa: SIM115
     words = ["--model_name_or_path=owner/base", "--push_to_hub", "--hub_model_id=owner/tuned", "--save_steps=2", *kind]
-    script = "import sys, torch; from tests import tiny; from scl_hf import SCLForCausalLM; from scl_hf.cli.main import main\n"
+    script = "import sys, torch; from tests import tiny; from scl_hf import SCLForCausalLM\n"
+    script += "from scl_hf.cli.main import main\n"
     script += "main(sys.argv[3:]); torch.save(tiny.logits(SCLForCausalLM.from_pretrained(sys.argv[1])), sys.argv[2])"
     local = [tmp_path / "out", tmp_path / "local.pt"]
     tiny.python("-c", script, *local, "train", recipe, *words, "--hub_token", TOKEN, env=hub.environment)

@@ -177,6 +177,18 @@ def test_options_for_speed_and_memory_leave_the_loss_alone(tmp_path, option):
     assert tiny.logged(trained(tmp_path, **option).state.log_history, "loss") == pytest.approx(expected, rel=tolerance)
 
 
+@pytest.mark.slow
+def test_compilation_leaves_the_loss_and_the_saved_model_alone(tmp_path):
+    plain, compiled = (trained(tmp_path, torch_compile=on, adam_epsilon=1e-4) for on in (False, True))
+    assert tiny.logged(compiled.state.log_history, "loss") == pytest.approx(
+        tiny.logged(plain.state.log_history, "loss"), rel=1e-4
+    )
+    compiled.save_model()
+    torch.testing.assert_close(
+        tiny.logits(SCLForCausalLM.from_pretrained(tmp_path)), tiny.logits(plain.model), rtol=0, atol=1e-3
+    )
+
+
 def test_a_flattening_collator_and_tokenised_rows_need_no_tokenizer(tmp_path):
     reference = trainer(tmp_path)
     run = SCLTrainer(

@@ -1,7 +1,5 @@
 """The recipe keys that say how rows become tokens."""
 
-# ruff: noqa: RUF009
-
 from dataclasses import dataclass
 
 from scl_hf.data.options import option
