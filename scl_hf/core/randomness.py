@@ -18,7 +18,8 @@ _BITS = 23  # with the half step added below, all that float32 holds
 
 def fold(keys: Tensor, index: Tensor | int) -> Tensor:
     """Derive new keys: the `index`-th outputs of the SplitMix64 streams that `keys` seed. Broadcasts."""
-    x = keys + (torch.as_tensor(index, device=keys.device) + 1) * _INCREMENT
+    offset = (index + 1) * _INCREMENT
+    x = keys + ((offset + 2**63) % 2**64 - 2**63 if isinstance(offset, int) else offset)  # wrapped, as tensors are
     for shift, factor in _ROUNDS:
         x ^= (x >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # the mask makes the shift unsigned
         x *= factor

@@ -72,8 +72,9 @@ class CausalLMTask(Task):
             if processor is None:
                 hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
                 processor = AutoTokenizer.from_pretrained(locate(model), trust_remote_code=False, **hub)
-            if adapter and args.bf16:
-                arguments = {"dtype": torch.bfloat16} | arguments  # frozen weights gain nothing from float32
+            if args.bf16 and (adapter or args.deepspeed_plugin is not None):
+                # Frozen weights gain nothing from float32, and DeepSpeed would cast the rest anyway.
+                arguments = {"dtype": torch.bfloat16} | arguments
             model = SCLForCausalLM.from_backbone(model, **arguments)
         elif not isinstance(getattr(model, "config", None), SCLConfig) or model.config.objective == "supervised":
             model = SCLForCausalLM.from_backbone(model, objective=args.objective or _objective_of(model))

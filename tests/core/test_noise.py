@@ -15,6 +15,7 @@ KEYS = torch.arange(40_000)
 def test_fold_gives_the_published_splitmix64_sequence():
     expected = [6457827717110365317, 3203168211198807973, 9817491932198370423]
     assert [value % 2**64 for value in fold(torch.tensor(1234567), torch.arange(3)).tolist()] == expected
+    assert [fold(torch.tensor(1234567), index).item() % 2**64 for index in range(3)] == expected
 
 
 def test_draws_from_neighbouring_keys_are_standard_and_uncorrelated():
