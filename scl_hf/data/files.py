@@ -44,5 +44,5 @@ def checked(text: str, path: str, first_line: int) -> str:
     return text
 
 
-def too_large(place: str) -> InputError:
-    return InputError(f"{place}: a row may hold at most {MAX_ROW_SIZE:,} characters. Split this one into several.")
+def too_large(place: str, fix: str = "Split this one into several.") -> InputError:
+    return InputError(f"{place}: a row may hold at most {MAX_ROW_SIZE:,} characters. {fix}")

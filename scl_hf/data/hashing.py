@@ -1,6 +1,7 @@
 """Content hashes that are the same in every process."""
 
 import json
+import re
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 import xxhash
 
 _STREAM_ROWS = 100
+# The last two are what pandas leaves of its index.
+_ID_COLUMN = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|__index_level_0__|unnamed: 0", re.IGNORECASE)
 
 
 def _plain(value: Any) -> Any:
@@ -37,7 +40,8 @@ def hash_file(path: str) -> str:
 
 def hash_row(values: dict[str, Any]) -> int:
     """Equal for copies of a row, even if each has its own id."""
-    return xxhash.xxh3_64_intdigest(serialized([values[key] for key in sorted(values) if key.lower() != "id"]))
+    content = [values[key] for key in sorted(values) if not _ID_COLUMN.fullmatch(key)]
+    return xxhash.xxh3_64_intdigest(serialized(content))
 
 
 def digest(dataset: Any) -> str:

@@ -10,6 +10,7 @@ from scl_hf.errors import InputError
 
 # Files joined end to end keep their byte-order marks between rows.
 _SPACE = re.compile(r"[\s\ufeff]*")
+_SPLIT_IT = "Split this one into several. If it wraps all the rows, save them as an array, [{...}, {...}]."
 
 
 class Numeral(float):
@@ -73,7 +74,7 @@ class _Cursor:
         except json.JSONDecodeError as error:
             ran_out = error.pos - self.position > MAX_ROW_SIZE - 10 or error.msg.startswith("Unterminated")
             if ran_out and not self.exhausted:
-                raise too_large(place) from None
+                raise too_large(place, _SPLIT_IT) from None
             raise InputError(
                 f"{place}: the row that starts here is not valid JSON ({error.msg.removesuffix(' at')} at "
                 f"{self.text[error.pos : error.pos + 20]!r}). Correct or remove it."
@@ -81,7 +82,7 @@ class _Cursor:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{place}: {error}. Correct or remove the row.") from None
         if end - self.position > MAX_ROW_SIZE:
-            raise too_large(place)
+            raise too_large(place, _SPLIT_IT)
         self.advance(end)
         return values
 

@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def _file_sources(files: list[Path]) -> list[Source]:
 def _split_of(relative: Path) -> str:
     """The innermost name that holds a split's word decides. A file with no such word is training data."""
     for part in reversed(relative.parts):
-        words = set(re.findall("[a-z]+", part.lower()))
+        words = {word.removesuffix("set").removesuffix("data") for word in re.findall("[a-z]+", part.lower())}
         for split, names in _SPLIT_WORDS.items():
             if words & names:
                 return split
@@ -88,6 +89,9 @@ def _folder_splits(folder: Path) -> Splits:
     files: dict[str, list[Path]] = {}
     for file in _matching_files(str(folder)):
         files.setdefault(_split_of(file.relative_to(folder)), []).append(file)
+    for split in sorted(files.keys() - {"train"}):
+        names = textwrap.shorten(", ".join(str(file.relative_to(folder)) for file in files[split]), 300)
+        logger.info("%s: the %s split, going by the names, is %s", folder, split, names)
     return {split: partial(_file_sources, paths) for split, paths in files.items()}
 
 

@@ -1,7 +1,8 @@
 """A split: a table of known size, or a stream. Either may draw on sources of different shapes."""
 
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 from os import PathLike
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 from scl_hf.data.hashing import hash_bytes, hash_row, hash_values
 from scl_hf.data.sources import ArrowSource, PythonSource, Row, Source
 from scl_hf.errors import InputError
+
+SHUFFLE_BUFFER = 10_000
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,17 @@ class Table:
         )
 
 
+def _shuffled(rows: Iterator[Row], seed: int) -> Iterator[Row]:
+    draw = random.Random(seed)
+    buffer = list(islice(rows, SHUFFLE_BUFFER))
+    for row in rows:
+        index = draw.randrange(len(buffer))
+        yield buffer[index]
+        buffer[index] = row
+    draw.shuffle(buffer)
+    yield from buffer
+
+
 @dataclass(frozen=True)
 class Stream:
     """Takes a row from each strand in turn. A strand is one data set, whose files are read in order."""
@@ -75,16 +89,18 @@ class Stream:
     strands: Sequence[Sequence[Part]]
     held_out: frozenset[int] = frozenset()
     limit: int | None = None
+    shuffle_seed: int | None = None
 
     def __iter__(self) -> Iterator[Row]:
         turns = zip_longest(*(chain.from_iterable(strand) for strand in self.strands))
         rows = (row for turn in turns for row in turn if row is not None)
         if self.held_out:
             rows = (row for row in rows if hash_row(row.values) not in self.held_out)
-        return islice(rows, self.limit)
+        first = islice(rows, self.limit)
+        return first if self.shuffle_seed is None else _shuffled(first, self.shuffle_seed)
 
     def head(self, count: int) -> Iterator[Row]:
-        return islice(self, count * len(self.strands))
+        return islice(replace(self, shuffle_seed=None), count * len(self.strands))
 
 
 Rows = Table | Stream

@@ -4,8 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import fields
-from itertools import islice
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -110,6 +109,17 @@ def _in_proportion(strands: list[list[Part]], locations: list[Location], seed: i
     return [list(table.parts) for table in mixed([Table(strand) for strand in strands], fractions, seed)]
 
 
+def _warn_of_overlap(train: Table, evaluation: Table) -> None:
+    if len(shared := np.flatnonzero(np.isin(evaluation.row_hashes(), train.row_hashes()))):
+        logger.warning(
+            "The training data also holds %s of the %s evaluation rows (first: %s), so the held-out loss will look "
+            "too good. Remove them from one of the two.",
+            len(shared),
+            len(evaluation),
+            next(iter(evaluation.select(shared[:1]))).place,
+        )
+
+
 def load_splits(options: DataOptions, seed: int) -> tuple[Rows, Rows | None]:
     """Return the training rows, and the evaluation rows if there are any."""
     _check_sizes(options)
@@ -127,13 +137,20 @@ def load_splits(options: DataOptions, seed: int) -> tuple[Rows, Rows | None]:
         training = _in_proportion(training, locations, seed)
 
     train = _joined(training, streaming)
-    if not list(islice(train, 1)):
+    if not any(train.head(1)):
         raise InputError("The training split has no rows. Check its slice.")
     held: Rows | None
     if evaluation:
+        if not any(evaluation):
+            raise InputError("The evaluation split has no rows. Check its slice.")
         held = _joined(evaluation, streaming)
         logger.info("Evaluating on %s", ", ".join(part.source.name for strand in evaluation for part in strand))
     else:
         train, held = hold_out(train, options.eval_size, seed)
     train = subset(train, options.max_train_samples, seed)
-    return train, None if held is None else subset(held, options.max_eval_samples, seed)
+    if held is not None:
+        held = subset(held, options.max_eval_samples, seed)
+    if evaluation and isinstance(train, Table) and isinstance(held, Table):
+        _warn_of_overlap(train, held)
+    # The trainer shuffles a table, but reads a stream as it comes.
+    return replace(train, shuffle_seed=seed) if isinstance(train, Stream) else train, held

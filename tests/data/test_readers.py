@@ -169,3 +169,8 @@ def test_a_row_past_the_size_limit_is_refused_quickly(tmp_path, name, start, pie
     with pytest.raises(InputError, match="at most 2,000,000 characters"):
         load(tmp_path / name)
     assert time.process_time() - began < 2
+
+
+def test_a_large_object_that_wraps_the_rows_is_refused_with_the_fix(tmp_path):
+    with pytest.raises(InputError, match="If it wraps all the rows, save them as an array"):
+        read(tmp_path / "rows.json", json.dumps({"data": [{"text": "x" * 1_000}] * 2_100}))

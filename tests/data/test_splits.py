@@ -41,8 +41,9 @@ def test_the_held_out_rows_depend_on_the_seed_and_not_on_the_format_or_the_train
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_no_copy_of_a_held_out_row_is_trained_on(tmp_path, streaming):
-    path = write(tmp_path / "a.jsonl", [{"id": index, **row} for index, row in enumerate(rows(50) * 3)])
+@pytest.mark.parametrize("column", ["id", "idx", "prompt_id", "Unnamed: 0"])
+def test_no_copy_of_a_held_out_row_is_trained_on(tmp_path, streaming, column):
+    path = write(tmp_path / "a.jsonl", [{column: index, **row} for index, row in enumerate(rows(50) * 3)])
     train, held_out = texts(dataset_name=path, eval_size=0.2, dataset_streaming=streaming)
     assert (len(train), len(held_out)) == (120, 30)
     assert not set(train) & set(held_out)
@@ -83,10 +84,36 @@ def test_slices_of_a_split_work_on_files(tmp_path):
     assert splits == [names(8), ["r8", "r9"]]
 
 
+def test_a_folder_says_which_files_it_keeps_from_training(tmp_path, caplog):
+    for name, prefix in [("trainset.jsonl", "a"), ("valdata.jsonl", "v"), ("TestSet.jsonl", "t")]:
+        write(tmp_path / name, rows(2, prefix))
+    with caplog.at_level("INFO", "scl_hf"):
+        assert texts(dataset_name=str(tmp_path)) == [["a0", "a1"], ["v0", "v1"]]
+    assert "the test split, going by the names, is TestSet.jsonl" in caplog.text
+
+
+def test_evaluation_rows_that_are_also_trained_on_are_reported(tmp_path, caplog):
+    train = write(tmp_path / "all.jsonl", rows(10))
+    texts(dataset_name=train, eval_dataset_name=write(tmp_path / "new.csv", rows(2, "t")))
+    assert not caplog.text
+    texts(dataset_name=train, eval_dataset_name=write(tmp_path / "old.csv", rows(1, "t") + rows(2)))
+    assert f"2 of the 3 evaluation rows (first: {tmp_path / 'old.csv'}, row 3)" in caplog.text
+
+
+@pytest.mark.parametrize("buffer", [30, 1_000])
+def test_a_training_stream_is_shuffled_by_seed_and_loses_no_row(tmp_path, monkeypatch, buffer):
+    monkeypatch.setattr("scl_hf.data.rows.SHUFFLE_BUFFER", buffer)
+    train, held_out = write(tmp_path / "a.jsonl", rows(100)), write(tmp_path / "b.jsonl", rows(9, "t"))
+    options = {"dataset_name": train, "eval_dataset_name": held_out, "dataset_streaming": True}
+    first, again, other = (texts(seed, **options) for seed in (0, 0, 1))
+    assert names(100) != first[0] == again[0] != other[0]
+    assert (sorted(first[0]), first[1]) == (sorted(names(100)), names(9, "t"))
+
+
 def test_streams_are_interleaved_and_can_be_read_again(tmp_path):
     paths = [write(tmp_path / "a.jsonl", rows(3, "a")), write(tmp_path / "b.parquet", rows(1, "b"))]
     train, _ = load_splits(DataOptions(dataset_name=paths, dataset_streaming=True), 0)
-    assert [[row.values["text"] for row in train] for _ in range(2)] == [["a0", "b0", "a1", "a2"]] * 2
+    assert [[row.values["text"] for row in train.head(2)] for _ in range(2)] == [["a0", "b0", "a1", "a2"]] * 2
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -141,6 +168,7 @@ def test_a_mixture_has_its_fractions_and_columns(tmp_path):
         ({"dataset_test_split": "tset"}, "no split 'tset'"),
         ({"dataset_train_split": "train[5]"}, "Write a slice"),
         ({"dataset_train_split": "train[:0]"}, "has no rows"),
+        ({"dataset_test_split": "train[:0]"}, "evaluation split has no rows"),
         ({"eval_size": 10}, "hold out 10 of 10"),
         ({"eval_size": 1.5}, "whole number"),
         ({"max_train_samples": 0}, "at least 1"),

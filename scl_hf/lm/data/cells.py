@@ -19,6 +19,8 @@ def as_text(value: Any, name: str) -> str:
         return ""
     if isinstance(value, bool):
         return json.dumps(value)
+    if isinstance(value, dict) and "0" in value:
+        raise InputError(f"{name} holds a whole column. Save an array of rows, as pandas does with orient='records'.")
     if hasattr(value, "__len__"):
         raise InputError(f"{name} is a {type(value).__name__}, not text. Write it as one string.")
     return str(value)
@@ -31,7 +33,9 @@ def as_structure(value: Any, name: str) -> Any:
     try:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError):
-        raise InputError(f"{name} is not valid JSON: {value[:60]!r}. Correct it.") from None
+        is_python = value.lstrip("[{").startswith("'")
+        fix = "This is how Python prints it; write it with json.dumps." if is_python else "Correct it."
+        raise InputError(f"{name} is not valid JSON: {value[:60]!r}. {fix}") from None
 
 
 def as_list(value: Any, name: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """OpenAI and ShareGPT turns, rewritten in the one form that chat templates expect."""
 
+import json
 from collections import deque
 from typing import Any
 
@@ -61,6 +62,12 @@ def _read_content(content: Any) -> tuple[str, str, list[dict[str, Any]]]:
     return text, reasoning, calls
 
 
+def _result_as_content(result: Any) -> Any:
+    """A tool may return an object or a list, which is not a list of content parts."""
+    is_parts = isinstance(result, list) and result and all(isinstance(p, dict) and "type" in p for p in result)
+    return json.dumps(result, ensure_ascii=False) if isinstance(result, dict | list) and not is_parts else result
+
+
 def _read_turn(turn: dict[str, Any]) -> Message:
     speaker = _first(turn, "role", "from")
     if speaker is None or not turn.keys() & {"content", "value", "tool_calls", "function_call", "refusal"}:
@@ -72,7 +79,7 @@ def _read_turn(turn: dict[str, Any]) -> Message:
     if speaker in ("function_call", "tool_call"):
         text, reasoning, calls = "", "", _read_calls(content)
     else:
-        text, reasoning, calls = _read_content(content)
+        text, reasoning, calls = _read_content(_result_as_content(content) if _ROLES[speaker] == "tool" else content)
     message: Message = {"role": _ROLES[speaker], "content": text}
     if reasoning := reasoning or as_text(_first(turn, "reasoning_content", "reasoning", "thinking"), "the reasoning"):
         message["reasoning_content"] = reasoning
@@ -112,7 +119,9 @@ def read_messages(turns: list[Any]) -> tuple[list[Message], list[int]]:
     messages, answers = [], []
     for index, item in enumerate(turns):
         try:
-            turn = {key.strip().lower(): value for key, value in as_object(item, "it").items()}
+            if isinstance(item, str) and not item.lstrip().startswith("{"):
+                raise InputError('it is bare text, with no speaker. Write it as {"role": "user", "content": ...}.')
+            turn = {str(key).strip().lower(): value for key, value in as_object(item, "it").items()}
             messages.append(_read_turn(turn))
             if messages[-1]["role"] == "assistant" and _is_learned(turn):
                 answers.append(index)

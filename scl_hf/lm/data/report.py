@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Self
 
 CUT = "cut at max_length"
@@ -13,6 +14,15 @@ SPLIT = "split into several documents, because the template rewrites earlier tur
 LOSSES = (CUT, EMPTY, NOTHING, PROMPT_TOO_LONG)
 
 _PLACES_KEPT = 3
+
+
+def _by_source(places: list[str]) -> str:
+    """Name each source once: "a.csv, rows 2, 7; b.csv, row 3"."""
+    named = []
+    for source, group in groupby((place.rpartition(", row ") for place in places), lambda parts: parts[0]):
+        numbers = [number for _, _, number in group]
+        named.append(f"{source}, {'rows' if len(numbers) > 1 else 'row'} {', '.join(numbers)}")
+    return "; ".join(named)
 
 
 @dataclass
@@ -52,8 +62,8 @@ class Report:
         lines = []
         for event in (*LOSSES, SPLIT):
             if count := self.events[event]:
-                more = "; ..." if count > _PLACES_KEPT else ""
-                lines.append(f"{count:,} {event} ({'; '.join(self.places[event])}{more})")
+                more = ", ..." if count > _PLACES_KEPT else ""
+                lines.append(f"{count:,} {event} ({_by_source(self.places[event])}{more})")
         if self.unused_columns:
             lines.append(f"columns not used: {', '.join(map(repr, list(self.unused_columns)[:12]))}")
         return lines

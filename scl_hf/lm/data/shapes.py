@@ -1,9 +1,12 @@
 """Recognising a row's shape from its columns, and reading it as an example."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from scl_hf.data import Row, TextOptions
 from scl_hf.errors import InputError
@@ -16,6 +19,7 @@ Values = dict[str, Any]
 
 _CHAT_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
 _PROMPT_COLUMNS = ("input", "context", "history", *_CHAT_COLUMNS)
+_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
 
 def _chat(turns: list[Any], values: Values, first_answer: int = 0) -> Chat:
@@ -62,14 +66,14 @@ def _instruction(values: Values, required: tuple[str, ...], options: TextOptions
 
 
 def _is_turns(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and value.startswith(('[{"role"', '[{"content"')))
+    return bool(_TURNS_AS_TEXT.match(value)) if isinstance(value, str) else isinstance(value, list | np.ndarray)
 
 
 def _prompt_completion(values: Values, required: tuple[str, ...], options: TextOptions) -> Chat:
     has_turns = _is_turns(values["prompt"])
     prompt = as_list(values["prompt"], "prompt") if has_turns else _question_turns(values, "prompt")
     completion = values["completion"]
-    if isinstance(completion, list) or (has_turns and _is_turns(completion)):
+    if _is_turns(completion) and (has_turns or not isinstance(completion, str)):
         completion, has_turns = as_list(completion, "completion"), True
     else:
         completion = [{"role": "assistant", "content": as_text(completion, "completion")}]
@@ -189,6 +193,11 @@ def _unrecognized(row: Values) -> str:
                 f"{start} {column!r} holds rows of its own ({', '.join(list(value[0])[:12])}). "
                 "Write one row for each of them, with those keys at the top level."
             )
+    present = set(map(_plain_name, row))
+    for shape in _SHAPES:
+        if len(shape.required) == 2 and shape.required[0] in present:
+            question, answer = shape.required
+            return f"{start} Add {answer!r} to go with {question!r}, or set dataset_columns: {{{answer}: YOUR_COLUMN}}."
     return (
         f"{start} Use instruction and output, prompt and completion, messages, conversations, or text alone; or map "
         "your names, as in dataset_columns: {instruction: question, output: answer}. A table needs a header row."

@@ -31,6 +31,9 @@ def read_tokens(values: dict[str, Any], options: TextOptions) -> list[Document]:
     if options.completion_only_loss is not False:
         learned &= given.get("completion_mask", everywhere) != 0
     labels = np.where(learned, given.get("labels", ids), IGNORE).astype(np.int32)
+    targets = np.flatnonzero(labels[:-1] != IGNORE)
+    if (labels[targets] != ids[targets]).any() and (labels[targets] == ids[targets + 1]).all():
+        raise InputError("labels are shifted by one token, and the model shifts them again. Align them with input_ids.")
     real = given.get("attention_mask", everywhere) != 0
     starts = given.get("position_ids", everywhere) == 0
     if "seq_lengths" in given:

@@ -61,7 +61,7 @@ def test_cut_and_dropped_rows_are_counted_with_their_places_also_from_the_cache(
     assert (first.levelno, first.message) == (logging.WARNING, second.message)
     assert [line.strip() for line in first.message.splitlines()[1:]] == [
         "1 cut at max_length (the train data, row 2)",
-        "2 dropped as empty (the train data, row 4; the train data, row 6)",
+        "2 dropped as empty (the train data, rows 4, 6)",
         "1 dropped with nothing to learn (the train data, row 5)",
         "1 dropped with nothing to learn within max_length (the train data, row 3)",
     ]

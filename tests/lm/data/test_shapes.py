@@ -1,6 +1,7 @@
 import json
 
 import datasets
+import numpy as np
 import pytest
 
 from scl_hf.data import DataOptions, load_splits
@@ -195,3 +196,32 @@ def test_faulty_tokens_are_refused_even_in_a_table_that_looks_prepared(tokenizer
     features = datasets.Features({name: datasets.List(datasets.Value("int32")) for name in row})
     with pytest.raises(InputError, match=f"row 1: .*{message}"):
         prepared(datasets.Dataset.from_list([row], features), tokenizer)
+
+
+@pytest.mark.parametrize("container", [np.array, json.dumps, lambda turns: json.dumps(turns, indent=2)])
+def test_a_prompt_and_completion_of_turns_may_be_arrays_or_json_text(tokenizer, container):
+    row = {"prompt": container([user("Q")]), "completion": container([assistant("A")])}
+    assert learned(prepared([row], tokenizer), tokenizer) == ["A</s>"]
+
+
+@pytest.mark.parametrize("result", [{"price": 3}, [{"text": "tea", "price": 3}], ["a", "é"], []])
+def test_a_tool_result_that_is_an_object_or_a_list_is_shown_whole(tokenizer, result):
+    turns = [user("Q"), assistant("", tool_calls=[{"name": "f"}]), {"role": "tool", "content": result}, assistant("A")]
+    (text,) = seen(prepared([{"messages": turns}], tokenizer), tokenizer)
+    assert f"### Tool result:\n{json.dumps(result, ensure_ascii=False)}\n" in text
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": str([user("Q")]), "completion": str([assistant("A")])}, "write it with json.dumps"),
+        ({"instruction": {"0": "Q"}, "output": {"0": "A"}}, "orient='records'"),
+        ({"conversations": ["Q", "A"]}, "turn 1: it is bare text, with no speaker"),
+        ({"messages": [{1: "Q"}]}, "turn 1: it needs role and content"),
+        ({"instruction": "Q"}, "Add 'output' to go with 'instruction'"),
+        ({"input_ids": [5, 6, 7, 8], "labels": [-100, 7, 8, -100]}, "labels are shifted"),
+    ],
+)
+def test_a_slip_in_exporting_is_refused_with_its_fix(tokenizer, row, message):
+    with pytest.raises(InputError, match=f"row 1: .*{message}"):
+        prepared([row], tokenizer)
