@@ -50,7 +50,6 @@ COMMON = {
     "learning_rate": 1e-4,
     "lr_scheduler_type": "cosine",
     "warmup_steps": 0.05,
-    "weight_decay": 0.0,
     "save_steps": 50,
     "save_total_limit": 1,
     "disable_tqdm": True,
@@ -65,15 +64,10 @@ START = {
         "hint_norm": 24.0,
     },
 }
-# One key at a time, each from the best so far. The control has no head, so it spends its trials on the optimiser.
-ALTERNATIVES: dict[str, dict[str, tuple[Any, ...]]] = {
-    "supervised": {
-        "learning_rate": (3e-5, 3e-4),
-        "per_device_train_batch_size": (2, 8),
-        "warmup_steps": (0, 0.15),
-        "weight_decay": (0.01, 0.1),
-        "lr_scheduler_type": ("linear", "constant_with_warmup"),
-    },
+# One key at a time, each from the best so far. The control spends as many trials on its learning rate alone: a better
+# schedule or batch size would help either objective, and would pass for a difference between them.
+ALTERNATIVES: dict[str, dict[str, tuple[float, ...]]] = {
+    "supervised": {"learning_rate": (1e-5, 2e-5, 3e-5, 5e-5, 7e-5, 1.5e-4, 2e-4, 3e-4, 5e-4, 1e-3)},
     "scl": {
         "learning_rate": (3e-5, 3e-4),
         "consistency_weight": (0.1, 4.0),
@@ -144,8 +138,7 @@ class Study:
             folder.with_suffix(".part").write_text(json.dumps(record), encoding="utf-8")
             folder.with_suffix(".part").replace(stored)
             self.jobs_done += 1
-        record = json.loads(stored.read_bytes())
-        return record
+        return json.loads(stored.read_bytes())
 
     def train(self, settings: Settings, *, rows: str = "train", judge: str = "test", keep: bool = False) -> Record:
         data = {"dataset_name": str(self.files[rows]), "eval_dataset_name": str(self.files[judge])}
@@ -195,8 +188,8 @@ def tune(study: Study, objective: str) -> tuple[Settings, str]:
     for key, values in ALTERNATIVES[objective].items():
         trials = {value: nll(best | {key: value}) for value in (best[key], *values)}
         best[key] = min(trials, key=trials.__getitem__)
-        rows.append((key, "; ".join(f"{value}: {loss:.4f}" for value, loss in trials.items()), best[key]))
-    return best, f"Tuning {objective}\n\n{table(('key', 'validation NLL by value', 'chosen'), rows)}"
+        rows += [(key, value, f"{trials[value]:.4f}", "yes" * (value == best[key])) for value in sorted(trials)]
+    return best, f"Tuning {objective}\n\n{table(('key', 'value', 'validation NLL', 'chosen'), rows)}"
 
 
 def mean_and_spread(values: Sequence[float | None]) -> str:
@@ -240,7 +233,7 @@ def tables(study: Study) -> Iterator[str]:
     main = {objective: [train(objective, seed) for seed in SEEDS] for objective in chosen}
     change = np.divide(*(np.mean([record["nll"] for record in main[name]]) for name in ("scl", "supervised"))) - 1
     yield f"At equal tokens (± is the standard deviation over seeds)\n\n{figures(main)}\n\n{against_first(main)}"
-    yield f"SCL's test NLL is {change:+.2%} of the control's. The requirement is at most 0%, and the target -1%."
+    yield f"SCL changes the test NLL by {change:+.2%}. The requirement is at most 0%, and the target -1%."
 
     single = {objective: records[:1] for objective, records in main.items()}
     single["scl, the paper's settings"] = [train("scl", **PAPER)]
