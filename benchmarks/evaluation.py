@@ -2,7 +2,7 @@
 
     python benchmarks/evaluation.py --data_dir DATA
 
-The exit status is 1 if any answer differs. Sharing the prefix divides the tokens of the default subjects by 4.9, and
+The exit status is 1 if any answer differs. Sharing the prefix divides the tokens of the default subjects by 5.0, and
 those of all 57 by 5.2, so the default does not flatter us.
 """
 

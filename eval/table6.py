@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+from transformers.utils import cached_file, find_adapter_config_file
+
 from scl_hf.cli.evaluate import add_settings, options_of
 from scl_hf.errors import InputError
 from scl_hf.evaluation.comparison import COLUMNS, Comparison
@@ -27,11 +29,14 @@ def score(arguments: argparse.Namespace) -> dict[str, dict[str, Result]]:
     models = {row: locate(name) for row in PAPER if (name := getattr(arguments, row))}
     if not models:
         raise InputError("Give at least one of --base, --fine_tuned and --scl.")
+    for name in models.values():  # a mistyped name must not wait for hours of work on the others
+        if not (find_adapter_config_file(name) or cached_file(name, "config.json")):
+            raise InputError(f"{name} has no config.json. Give a model's folder or its id on the Hub.")
     results = {}
-    for row, name in models.items():
+    for row, name in reversed(models.items()):  # the SCL model first, since only it may refuse an option
         settings = options if row == "scl" else replace(options, denoising_steps=None)
         results[row] = {result.benchmark: result for result in Evaluator(name, settings).run()}
-    return results
+    return {row: results[row] for row in models}
 
 
 def main(tasks: Sequence[str] = ("mmlu", "crass", "bbh"), argv: Sequence[str] | None = None) -> None:

@@ -28,9 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
     from scl_hf.evaluation.text import printable, table
 
     report = write_report(arguments.runs, Path(arguments.output_dir).expanduser(), arguments.limit)
-    for comparison in (comparison for section in report.sections for comparison in section.comparisons):
-        print(printable(f"{comparison.subject}: {comparison.metric}"))
-        print(table(COLUMNS, comparison.rows()), end="\n\n")
+    for section in report.sections:
+        for comparison in section.comparisons:
+            print(printable(f"{section.title}, {comparison.metric}: {section.facts}"))
+            print(table(COLUMNS, comparison.rows()), end="\n\n")
     for note in report.notes:
         print(printable(note))
     print(f"Saved {printable(report.path)}")

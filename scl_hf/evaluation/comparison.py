@@ -47,7 +47,7 @@ class Comparison:
         if score is self.scores[0]:
             return "The baseline" if len(self.scores) > 1 else "Nothing to compare with"
         if difference is None:
-            return "Cannot tell: no interval for this metric"
+            return "Cannot tell: no interval"
         if not difference.is_clear:
             return "No clear difference"
         if self.higher_is_better is None:
@@ -55,7 +55,9 @@ class Comparison:
         return "Better" if (difference.value > 0) == self.higher_is_better else "Worse"
 
     def shown(self, value: float, sign: str = "") -> str:
-        return f"{100 * value:{sign}.2f}" if self.in_percent else f"{value:{sign}.4f}"
+        if self.in_percent:
+            return f"{100 * value:{sign}.2f}"
+        return f"{value:{sign}.4f}" if 0.01 <= abs(self.scores[0].value) < 1e6 else f"{value:{sign}.3e}"
 
     def row(self, score: Score) -> tuple[str, ...]:
         """The cells under `COLUMNS`."""

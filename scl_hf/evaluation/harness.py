@@ -28,6 +28,7 @@ class SharingLM(HFLM):
         with patch.object(model, "tie_weights"):
             super().__init__(model, backend="causal", tokenizer=tokenizer, batch_size=batch_size)
         self.denoising_steps = denoising_steps
+        self._progress = tqdm(disable=True)
         # LongRoPE picks its frequencies by the length of the whole input, so a prefix has no keys of its own.
         self._shares = "longrope" not in str(getattr(model.config.text_config, "rope_parameters", ""))
 
@@ -42,10 +43,9 @@ class SharingLM(HFLM):
         answers: dict[int, Any] = {}
         for index, request in enumerate(requests):
             tasks[request.task_name].append(index)
-        with tqdm(total=len(requests), desc="Answering", disable=quiet or None) as progress:
+        with tqdm(total=len(requests), desc="Answering", disable=quiet or None) as self._progress:
             for indices in tasks.values():
                 answers.update(zip(indices, answer([requests[index] for index in indices]), strict=True))
-                progress.update(len(indices))
         return [answers[index] for index in range(len(requests))]
 
     def _shared_prefix(self, rows: Sequence[Sequence[int]], longest: int) -> SharedPrefix:
@@ -63,6 +63,7 @@ class SharingLM(HFLM):
         for batch in self._batches(prompts, passes=new_tokens):
             replies = super().generate_until([requests[index] for index in batch], disable_tqdm=True)
             answers.update(zip(batch, replies, strict=True))
+            self._progress.update(len(batch))
         del self._prefix
         return [answers[index] for index in range(len(requests))]
 
@@ -97,6 +98,7 @@ class SharingLM(HFLM):
                     answers[index] = _judge(log_probabilities[-len(continuation) :], continuation)
                     if text is not None:  # the windows of a rolling request have none
                         self.cache_hook.add_partial("loglikelihood", text, answers[index])
+                        self._progress.update()
         return [answers[index] for index in range(len(requests))]
 
     @torch.no_grad()

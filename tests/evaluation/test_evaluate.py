@@ -123,7 +123,7 @@ def test_the_cache_holds_json_and_a_pickle_in_it_is_not_loaded(evaluate, scl_fol
 
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
-@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize("ours", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_an_adapter_answers_as_its_merged_model(evaluate, backbone_folder, tmp_path, ours):
     config = LoraConfig(r=2, init_lora_weights=False, modules_to_save=["embed_tokens"] if ours else None)
     if ours:

@@ -92,6 +92,7 @@ def test_a_task_of_ones_own_is_compared_by_its_own_metrics(tmp_path, undrawn):
     assert accuracy.scores[1].value == pytest.approx(expected, abs=0.01)  # the run may have been in bf16
 
 
+@pytest.mark.slow
 def test_a_run_whose_data_has_changed_gets_a_note_in_place_of_scores(train, tmp_path, undrawn):
     run = train("run", "--max_steps=1")
     tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(23)[::-1])
