@@ -40,6 +40,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if path.suffix == ".md" and path.exists() else []
-        if not path.exists() or (anchor and anchor not in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]):
+        if not path.exists() or (
+            anchor and anchor not in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+        ):
             broken.append(f"{target}#{anchor}")
     assert not broken

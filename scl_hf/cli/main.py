@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     _show_messages()
     try:
         COMMANDS[arguments.command].run(arguments)
-    except (InputError, DivergenceError, OSError, HfHubHTTPError) as error:
+    except (InputError, DivergenceError, ImportError, OSError, HfHubHTTPError) as error:
         sys.exit(f"scl: {_one_line(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

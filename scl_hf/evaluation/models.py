@@ -29,7 +29,7 @@ def open_model(name: str, options: EvaluationOptions, device: torch.device) -> A
         raise InputError(f"{name} has no tokenizer. Save the model's tokenizer into it.")
 
     ours = isinstance(model.config, SCLConfig)
-    denoises = ours and model.config.objective == "scl"
+    denoises = ours and model.config.denoises
     steps = options.denoising_steps or (model.config.denoising_steps if denoises else 1)
     if steps > 1 and not denoises:
         raise InputError(f"{name} was not trained with hints, so it cannot denoise. Leave out --denoising_steps.")

@@ -49,11 +49,16 @@ class SCLConfig(SCLModelConfig):
     # The model that training started from. An adapter loads its frozen weights from there.
     backbone_name: str | None = None
     backbone_revision: str | None = None
+    backbone_checksum: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
         check_architecture(self.text_config)
         self.tie_word_embeddings = self.text_config.tie_word_embeddings
+
+    @property
+    def denoises(self) -> bool:
+        return self.has_head and self.objective == "scl"
 
     @property
     def vocab_size(self) -> int:

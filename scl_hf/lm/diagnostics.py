@@ -24,7 +24,7 @@ def diagnose(model: Any, batches: Iterable[Mapping[str, Tensor]]) -> dict[str, d
     "hinted" is by the time of a hint made from the true token, so it is no measure of quality. "steps" is by the
     number of greedy denoising steps, and sees no label. A model trained without hints has only one step.
     """
-    denoises = model.eval().config.objective == "scl"
+    denoises = model.eval().config.denoises
     noise, sums = model.noise(), defaultdict[tuple[str, int], Tensor](lambda: torch.zeros(3, dtype=torch.float64))
 
     def add(kind: str, level: int, scores: TokenScores) -> None:

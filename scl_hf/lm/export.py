@@ -1,6 +1,7 @@
 """Writing an SCL model as a stock one."""
 
 import copy
+import logging
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from scl_hf.lm.loading import locate
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.training.adapters import attach_adapter
 
+logger = logging.getLogger(__name__)
+
 # Their decoder layer is x + attention(norm(x)), then x + mlp(norm(x)), with no other norm or factor.
 FOLDABLE = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -27,6 +30,8 @@ def export_obstacle(config: SCLConfig) -> str | None:
         return f"the head folds exactly into a layer of {', '.join(FOLDABLE)}, but not of {backbone.model_type}"
     if config.has_head and backbone.intermediate_size < backbone.hidden_size:
         return f"the MLP of this {backbone.model_type} is narrower than the head"
+    if config.denoises and config.start_from_noise:
+        return "it has start_from_noise, and a stock model draws no noise (set it to false to decode from no hint)"
     return None
 
 
@@ -61,9 +66,11 @@ def export(name: str, destination: str | Path, dtype: str | None = None) -> None
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise InputError(f"{destination} exists and is not an empty folder. Choose another, or remove it.")
     tokenizer = AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
-    model = SCLForCausalLM.from_pretrained(name)
+    model = SCLForCausalLM.from_pretrained(name, device_map={"": "cpu"})
     if obstacle := export_obstacle(model.config):
         raise InputError(f"{name} cannot be exported: {obstacle}. Serve it with scl_hf installed.")
+    if model.config.denoising_steps > 1:
+        logger.warning("The exported model decodes in one step, not in %d.", model.config.denoising_steps)
     if isinstance(model, PeftModel):
         model = _merge(model)
     stock = to_stock_model(model)

@@ -1,5 +1,6 @@
 """Opening whatever a name points to (an SCL checkpoint, an adapter, a plain model) as an `SCLForCausalLM`."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import fields
@@ -9,12 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import MODEL_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import is_fsdp_enabled, is_local_dist_rank_0
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 
 from scl_hf.errors import InputError
 from scl_hf.lm.config import SCLConfig, check_architecture
+from scl_hf.training.checkpoints import last_whole_checkpoint
 from scl_hf.training.config import SETTINGS, settings_of
 from scl_hf.training.paths import without_home
+from scl_hf.training.sharding import gathered
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # What a quantised or dispatched backbone knows about itself, and Trainer and PEFT look for on the outermost model.
@@ -34,6 +38,10 @@ OWN_FIELDS = {field.name for field in fields(SCLConfig)} - {field.name for field
 def locate(name: str | os.PathLike[str]) -> str:
     """A folder's absolute path, which stays right when stored; or the hub id."""
     path = Path(name).expanduser()
+    if path.is_dir() and not any(path.glob("*config.json")):
+        checkpoint = last_whole_checkpoint(path)
+        advice = f"Finish the run, or use {checkpoint}." if checkpoint else "Give the folder that has its config.json."
+        raise InputError(f"{name} holds no model. {advice}")
     if path.is_dir():
         return str(path.resolve())
     if path.is_file() or str(name).startswith((".", "/", "~")) or str(name).count("/") > 1:
@@ -56,7 +64,7 @@ def from_backbone(cls: Any, backbone: str | os.PathLike[str] | nn.Module, **kwar
         )
     else:
         model = wrap(cls, backbone)
-    model.config.update({"objective": "scl", **settings})
+    model.config.update(settings)
     settings_of(model.config)
     model.set_objective(model.config.objective)
     return model
@@ -72,9 +80,6 @@ def wrap(cls: Any, backbone: Any, revision: str | None = None) -> Any:
     config = SCLConfig(
         text_config=text_config,
         has_head=False,
-        objective="supervised",
-        backbone_name=_stored_name(backbone.name_or_path),
-        backbone_revision=revision,
         name_or_path=backbone.name_or_path,
         dtype=backbone.dtype,
         attn_implementation=text_config._attn_implementation,
@@ -85,13 +90,14 @@ def wrap(cls: Any, backbone: Any, revision: str | None = None) -> Any:
     for attribute in LOADING_ATTRIBUTES:
         if hasattr(backbone, attribute):
             setattr(model, attribute, getattr(backbone, attribute))
-    return _forbid_repacking(model)
+    _finish(model, backbone.name_or_path, revision)
+    return model
 
 
 def from_pretrained(
     cls: Any, load_checkpoint: Callable[..., Any], name: str | os.PathLike[str], **kwargs: Any
 ) -> PreTrainedModel:
-    name = locate(name)
+    name = os.fspath(name) if kwargs.get("subfolder") else locate(name)
     trainable = kwargs.pop("is_trainable", False)
     for set_by_auto_classes in ("adapter_kwargs", "_from_auto"):
         kwargs.pop(set_by_auto_classes, None)
@@ -106,9 +112,7 @@ def from_pretrained(
         return wrap(cls, AutoModelForCausalLM.from_pretrained(name, **kwargs), hub.get("revision"))
     MODEL_MAPPING[type(config.text_config)]  # imported inside ZeRO-3's context, the class would stay patched
     loaded = load_checkpoint(name, **kwargs)
-    model = loaded[0] if kwargs.get("output_loading_info") else loaded
-    model.config.update({"backbone_name": _stored_name(name), "backbone_revision": hub.get("revision")})
-    _forbid_repacking(model)
+    _finish(loaded[0] if kwargs.get("output_loading_info") else loaded, name, hub.get("revision"))
     return loaded
 
 
@@ -140,7 +144,14 @@ def _from_adapter(cls: Any, name: str, hub: dict[str, Any], trainable: bool, **k
     model = cls.from_pretrained(base, **shared, **kwargs, **({"revision": revision} if revision else {}))
     if "scl_head" in (adapter.modules_to_save or []):
         model.set_objective("scl")
+    if not model.config.has_head:
+        model.config.objective = "supervised"
     if saved is not None:
+        if len({saved.backbone_checksum, model.config.backbone_checksum} - {None}) > 1:
+            raise InputError(
+                f"{base} no longer has the weights that the adapter {name} was trained on. "
+                "Set backbone_name or backbone_revision in the adapter's config.json to where they are."
+            )
         if saved.vocab_size != model.config.vocab_size:
             model.resize_token_embeddings(saved.vocab_size, mean_resizing=False)  # the adapter holds their values
         model.config.update({key: getattr(saved, key) for key in (*SETTINGS, "hint_norm")})
@@ -149,13 +160,21 @@ def _from_adapter(cls: Any, name: str, hub: dict[str, Any], trainable: bool, **k
     return load_adapter(model, adapter, name, trainable=trainable, **hub)
 
 
-def _stored_name(name: str) -> str | None:
-    return without_home(str(Path(name).resolve())) if name and os.path.isdir(name) else name or None
+def checksum(model: Any) -> str | None:
+    """A hash of a part of `lm_head`, which all training moves, and loading in bf16 or in 4 bits does not."""
+    weight = model.lm_head.weight
+    if weight.is_meta or weight.dtype == torch.float16 or (is_fsdp_enabled() and not is_local_dist_rank_0()):
+        return None
+    with gathered(weight):
+        return hashlib.sha256(weight.detach()[:256].bfloat16().float().cpu().numpy().tobytes()).hexdigest()[:16]
 
 
-def _forbid_repacking(model: Any) -> Any:
-    # On CPUs with AVX-512 bf16, one evaluation would repack the weights, and every later gradient would be wrong.
+def _finish(model: Any, name: str, revision: str | None) -> None:
+    """Record where the weights came from."""
+    name = without_home(str(Path(name).resolve())) if name and os.path.isdir(name) else name
+    origin = {"backbone_name": name or None, "backbone_revision": revision, "backbone_checksum": checksum(model)}
+    model.config.update(origin)
+    # On CPUs with AVX-512 bf16, one evaluation would repack 4-bit weights, and every later gradient would be wrong.
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    return model

@@ -4,6 +4,7 @@ import inspect
 import os
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -92,6 +93,8 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
 
     def set_output_embeddings(self, lm_head: nn.Linear) -> None:
         lm_head.__class__ = VocabularyProjection  # in place, which keeps its ties, shards and device hooks
+        if hasattr(lm_head, "_old_forward"):  # where accelerate's hook keeps the method that it wraps
+            vars(lm_head)["_old_forward"] = MethodType(VocabularyProjection.forward, lm_head)
         self.lm_head = lm_head  # type: ignore[assignment]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -110,7 +113,7 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
                 head = DenoisingHead(self.config)
             head.reset_parameters(torch.Generator().manual_seed(0))  # the same on every rank
             weight = self.lm_head.weight
-            self.scl_head = head.to(weight.device, weight.dtype).train(self.training)
+            self.scl_head = head.to(self.device if weight.is_meta else weight.device, weight.dtype).train(self.training)
         elif isinstance(self.scl_head, DenoisingHead) and objective == "supervised":
             with gathered(self.scl_head.down):
                 trained = bool(self.scl_head.down.any())
@@ -234,7 +237,7 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
         def per_row(values: Tensor) -> Tensor:
             return torch.zeros_like(learned, dtype=torch.float32).masked_scatter(learned, values.float()).sum(1)
 
-        if not self.training or self.config.objective == "supervised" or self.scl_head is None:
+        if not self.training or not self.config.denoises:
             # A zero hint changes nothing, but DDP wants a gradient for every weight of a head that was kept.
             idle = self.training and self.scl_head is not None
             scores = self.label_loss(self.denoise(state, self.noise().start(state, rows) if idle else None), targets)
@@ -269,7 +272,7 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
         from_noise = self.config.start_from_noise if start_from_noise is None else start_from_noise
         steps = len(denoising_times(denoising_steps))
         if steps > 1 or from_noise:
-            if self.config.objective == "supervised":
+            if not self.config.denoises:
                 raise InputError("This model was not trained with hints, so it cannot denoise. Use denoising_steps=1.")
             if kwargs.get("assistant_model") is not None:
                 raise Denoising.refusal("Assisted decoding")

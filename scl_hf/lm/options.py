@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from transformers import BitsAndBytesConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from scl_hf.data import DataOptions
 from scl_hf.errors import InputError
@@ -42,7 +43,8 @@ class CausalLMOptions(DataOptions):
                 raise InputError(
                     'Quantised loading needs bitsandbytes. In the checkout, run: pip install ".[quantize]"'
                 )
-            arguments["device_map"] = {"": args.device}
+            if not is_deepspeed_zero3_enabled():
+                arguments["device_map"] = {"": str(args.device)}
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=self.load_in_4bit,
                 load_in_8bit=self.load_in_8bit,

@@ -17,7 +17,7 @@ from scl_hf.lm.config import SCLConfig, check_architecture
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize
 from scl_hf.lm.diagnostics import diagnose
 from scl_hf.lm.export import export_obstacle
-from scl_hf.lm.loading import HUB_ARGUMENTS, locate
+from scl_hf.lm.loading import HUB_ARGUMENTS, checksum, locate
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
 from scl_hf.training.arguments import SCLTrainingArguments
@@ -69,17 +69,17 @@ class CausalLMTask(Task):
     ) -> tuple[Any, Any, list[str]]:
         if isinstance(model, str | os.PathLike):
             arguments = _loading_arguments(args)
+            hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
             if processor is None:
-                hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
                 processor = AutoTokenizer.from_pretrained(locate(model), trust_remote_code=False, **hub)
-            if args.bf16 and (adapter or args.deepspeed_plugin is not None):
+            frozen = adapter or find_adapter_config_file(locate(model), **hub)
+            if args.bf16 and (frozen or args.deepspeed_plugin is not None):
                 # Frozen weights gain nothing from float32, and DeepSpeed would cast the rest anyway.
                 arguments = {"dtype": torch.bfloat16} | arguments
             model = SCLForCausalLM.from_backbone(model, **arguments)
-        elif not isinstance(getattr(model, "config", None), SCLConfig) or model.config.objective == "supervised":
-            model = SCLForCausalLM.from_backbone(model, objective=args.objective or _objective_of(model))
-        if "quantization_config" in model.config.__dict__ and not (adapter or isinstance(model, PeftModel)):
-            raise InputError("A quantised model can be trained only through an adapter. Set use_peft: true.")
+        elif not isinstance(getattr(model, "config", None), SCLConfig):
+            model = SCLForCausalLM.from_backbone(model)
+        _check_trainable(model, adapter)
         if processor is None and model.name_or_path:
             processor = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
         if args.ddp_find_unused_parameters is None:
@@ -131,9 +131,18 @@ class CausalLMTask(Task):
         return {"pipeline_tag": "text-generation"}, USAGE.format(name=repo_id)
 
 
-def _objective_of(model: Any) -> str:
-    """A plain model is wrapped for SCL. So is one that was opened without a head, unless it is an adapter."""
-    return str(model.config.objective) if isinstance(model, PeftModel) and hasattr(model.config, "objective") else "scl"
+def _check_trainable(model: Any, adapter: bool) -> None:
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise InputError("A model spread by device_map cannot be trained. Use accelerate launch with ZeRO-3 or FSDP2.")
+    if isinstance(model, PeftModel):
+        return
+    if "quantization_config" in model.config.__dict__ and not adapter:
+        raise InputError("A quantised model can be trained only through an adapter. Set use_peft: true.")
+    if adapter and len({model.config.backbone_checksum, checksum(model)} - {None}) > 1:
+        raise InputError(
+            "The model's weights have changed since it was loaded, so an adapter could not find them again. "
+            "Save the model, and pass its folder."
+        )
 
 
 def _loading_arguments(args: SCLTrainingArguments) -> dict[str, Any]:

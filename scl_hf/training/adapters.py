@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import torch
+from huggingface_hub import create_repo
 from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, ModulesToSaveWrapper
@@ -12,20 +13,36 @@ from transformers.utils import cached_file
 
 from scl_hf.errors import InputError
 from scl_hf.training.model import SCLPreTrainedModel
+from scl_hf.training.paths import without_home
+
+# Auto classes follow an adapter's base name, and would load the backbone without the head. So that name is the
+# adapter's own repository, whose config.json leads to us, or else this, which fails with advice.
+NO_PLAIN_BASE = "an SCL adapter: load it with scl_hf.SCLForCausalLM"
 
 
 class SCLPeftModel(PeftModel):
     """A `PeftModel` that also saves the settings of the model inside it."""
 
+    hub_model_id: str | None = None
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
+        model, config = self.get_base_model(), self.active_peft_config
         # Embeddings that changed are in `modules_to_save`. PEFT's own test for them asks the Hub at every save.
         kwargs.setdefault("save_embedding_layers", False)
+        plain_base = without_home(model.name_or_path)
+        config.base_model_name_or_path = (self.hub_model_id or NO_PLAIN_BASE) if model.new_modules() else plain_base
         super().save_pretrained(str(save_directory), **kwargs)
         if kwargs.get("is_main_process", True):
-            model = self.get_base_model()
             model.config.save_pretrained(save_directory, adapter=True)
             if model.can_generate():
                 model.generation_config.save_pretrained(save_directory)
+
+    def create_or_update_model_card(self, output_dir: str) -> None:
+        """Leave the card to the trainer. PEFT's is an empty form, and may name a local folder as the base."""
+
+    def push_to_hub(self, repo_id: str, *, private: bool | None = None, token: str | None = None, **kwargs: Any) -> Any:
+        self.hub_model_id = create_repo(repo_id, private=private, token=token, exist_ok=True).repo_id
+        return super().push_to_hub(self.hub_model_id, token=token, **kwargs)
 
 
 def add_adapter(model: SCLPreTrainedModel, config: PeftConfig, also_train: list[str]) -> SCLPeftModel:
@@ -36,7 +53,6 @@ def add_adapter(model: SCLPreTrainedModel, config: PeftConfig, also_train: list[
         )
     config = copy.deepcopy(config)
     config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), *model.new_modules(), *also_train]))
-    config.base_model_name_or_path = model.name_or_path or None
     embeddings = {"embed_tokens", "lm_head"}
     if getattr(model.config, "tie_word_embeddings", False) and embeddings & set(config.modules_to_save):
         config.modules_to_save = sorted(embeddings | set(config.modules_to_save))
@@ -62,7 +78,12 @@ def adopt_adapter(model: PeftModel) -> SCLPeftModel:
 
 
 def attach_adapter(model: SCLPreTrainedModel, config: PeftConfig) -> SCLPeftModel:
-    adapted = SCLPeftModel(model, config)
+    config.base_model_name_or_path = model.name_or_path or None
+    try:
+        adapted = SCLPeftModel(model, config)
+    except ValueError as error:
+        targets = getattr(config, "target_modules", None)
+        raise InputError(f"An adapter on {targets} does not fit this model: {error}") from error
     _check(adapted)
     for name in model.new_modules():
         model.get_submodule(name).modules_to_save.to(torch.promote_types(model.dtype, torch.float32))

@@ -18,6 +18,14 @@ from scl_hf.training.paths import without_home
 _SHARDING_FLAGS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
 
 
+def without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    """Training arguments as they may be stored."""
+    loading = values.get("model_init_kwargs")
+    if isinstance(loading, dict):
+        loading = {key: value for key, value in loading.items() if key not in ("token", "proxies")}
+    return values | {"hub_token": None, "model_init_kwargs": loading}
+
+
 @dataclass
 class SCLTrainingArguments(TextOptions, TrainingArguments):
     """`TrainingArguments` with the settings of SCL. One that is left at None keeps the model's value."""
@@ -92,9 +100,12 @@ class SCLTrainingArguments(TextOptions, TrainingArguments):
         """One device a process: `nn.DataParallel` would cut batches apart. More GPUs take `accelerate launch`."""
         return min(1, int(super().n_gpu))
 
+    def to_dict(self) -> dict[str, Any]:
+        return without_secrets(super().to_dict())  # loggers send this
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, output_dir=os.path.expanduser(state["output_dir"]))
 
     def __getstate__(self) -> dict[str, Any]:
         # Trainer pickles its arguments into the folder that it uploads.
-        return {**self.__dict__, "hub_token": None, "output_dir": without_home(self.output_dir)}
+        return without_secrets(self.__dict__) | {"output_dir": without_home(self.output_dir)}

@@ -17,6 +17,11 @@ RECIPE = "recipe.yaml"
 # The files of a saved run. Nothing else in the folder is ever deleted.
 MODEL_FILES = ("config.json", "adapter_config.json", "*model*.safetensors", "model.safetensors.index.json")
 OTHER_FILES = ("*_results.json", "trainer_state.json", "modeling_scl.py", "chat_template.jinja")
+# What else a run leaves there.
+REWRITTEN_FILES = (
+    *("_*", "checkpoint-*", "runs", RECIPE, "README.md", "generation_config.json", "training_args.bin"),
+    *("tokenizer*", "additional_chat_templates", "added_tokens.json", "special_tokens_map.json"),
+)
 # Keys that cannot change the weights, so a run may resume with other values.
 HARMLESS = (
     "activation_checkpointing",
@@ -77,11 +82,20 @@ class OutputFolder:
         ]
         if changes and (checkpoint or self._files(MODEL_FILES)):
             raise InputError(f"{self.path} holds an unfinished run that differs: {'; '.join(changes[:3])}. {way_out}")
+        if checkpoint and not any(checkpoint.glob("rng_state*")):
+            raise InputError(f"{checkpoint} cannot be resumed: save_only_model left out the optimiser. {way_out}")
         return checkpoint
+
+    def check_origins(self, *origins: object) -> None:
+        """Refuse to write over the model that training starts from, or over the base of that adapter."""
+        replaced = [folder.resolve() for folder in (self.path, *checkpoints(self.path)) if folder.exists()]
+        for origin in origins:
+            if isinstance(origin, str) and Path(origin).expanduser().resolve() in replaced:
+                raise InputError(f"output_dir holds the model that training starts from, {origin}. Choose another.")
 
     def check_upload(self) -> None:
         """A push uploads the whole folder, so it must not be one that the user keeps other files in."""
-        if self._record() is None and (foreign := self._files(("[!.]*",))):
+        if foreign := sorted(set(self._files(("*",))) - set(self._files(MODEL_FILES + OTHER_FILES + REWRITTEN_FILES))):
             raise InputError(
                 f"push_to_hub would upload everything in {self.path}, such as {foreign[0].name}. "
                 "Choose an empty --output_dir."

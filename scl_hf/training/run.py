@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import get_token
 
 from scl_hf.errors import InputError
+from scl_hf.training.arguments import without_secrets
 from scl_hf.training.config import settings_of
 from scl_hf.training.output_folder import OutputFolder
 from scl_hf.training.recipe import RENAMED, SETTLED, Recipe
@@ -36,9 +37,8 @@ def run_recipe(recipe: Recipe) -> tuple[SCLTrainer, dict[str, float]]:
     if args.push_to_hub:
         folder.check_upload()
     source = task.load_model(recipe.options, args)
-    if isinstance(source, str) and Path(source).resolve().is_relative_to(folder.path.resolve()):
-        raise InputError(f"output_dir holds the model that training starts from, {source}. Choose another.")
     trainer = SCLTrainer(source, args, None, train, held_out, processor, peft_config=recipe.peft.config(), task=task)
+    folder.check_origins(source, getattr(trainer.scl_model.config, "backbone_name", None))
     names = recipe.values.get("dataset_name") or []
     trainer.dataset_names = [names] if isinstance(names, str) else names
 
@@ -93,4 +93,4 @@ def resolved(recipe: Recipe) -> dict[str, Any]:
     values |= asdict(recipe.run) | asdict(recipe.options) | asdict(recipe.peft)
     values |= {key: recipe.values.get(key) for key in values if key.endswith("_token")}  # `to_dict` masks these
     values |= {key: value for key, value in recipe.values.items() if isinstance(value, dict) or key in _OF_THE_MACHINE}
-    return {key: value for key, value in values.items() if key not in RENAMED and key not in SETTLED}
+    return {key: value for key, value in without_secrets(values).items() if key not in RENAMED and key not in SETTLED}

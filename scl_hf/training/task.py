@@ -101,7 +101,10 @@ def get_task(name: str) -> Task:
     if name not in TASKS and ":" not in name:
         raise InputError(f"There is no task {name!r}. Use {', '.join(TASKS)}, or module:Class for one of your own.")
     try:
-        task: Task = resolve_name(TASKS.get(name, name))()
-    except (ImportError, AttributeError) as error:
+        kind = resolve_name(TASKS.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"The task {name!r} cannot be imported: {error}.") from error
+    if Task not in getattr(kind, "__mro__", ()):
+        raise InputError(f"The task {name!r} must be a subclass of scl_hf.Task.")
+    task: Task = kind()
     return task

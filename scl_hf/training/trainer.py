@@ -60,6 +60,8 @@ class SCLTrainer(Trainer):
     ) -> None:
         if kwargs.get("compute_loss_func") is not None:
             raise InputError("compute_loss_func takes the labels from the model, which needs them for its hints.")
+        if kwargs.get("model_init") is not None:
+            raise InputError("model_init is not supported, since the model is fitted to the data once. Pass a model.")
         self.args = args = _as_scl_arguments(args)
         name = getattr(model, "task", DEFAULT_TASK)
         self.task = task or (get_task(name) if name else PlainTask())
@@ -112,13 +114,18 @@ class SCLTrainer(Trainer):
             model = adopt_adapter(model)
         elif peft_config is not None:
             model = add_adapter(model, peft_config, changed)
-        # Updates of 1e-5 vanish in half-precision weights. DeepSpeed keeps float32 copies of its own.
-        if self.args.deepspeed_plugin is None and "dtype" not in (self.args.model_init_kwargs or {}):
+        if (dtype := self._trained_dtype()) is not None:
             for weight in model.parameters():
-                if weight.requires_grad and weight.dtype in (torch.bfloat16, torch.float16):
-                    weight.data = weight.data.float()
+                if weight.requires_grad and weight.dtype != torch.float64 and not hasattr(weight, "ds_id"):
+                    weight.data = weight.data.to(dtype)
         prepared: nn.Module = model
         return prepared
+
+    def _trained_dtype(self) -> torch.dtype | None:
+        if self.args.deepspeed_plugin is not None:  # it keeps float32 copies of its own, and uses no autocast
+            return torch.bfloat16 if self.args.bf16 else None
+        # Updates of 1e-5 vanish in half-precision weights.
+        return None if "dtype" in (self.args.model_init_kwargs or {}) else torch.float32
 
     def _prepare(self, dataset: Any, split: str) -> Any:
         if isinstance(dataset, dict):
@@ -146,6 +153,9 @@ class SCLTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
         """As in `Trainer`, but `resume_from_checkpoint=True` passes over a half-written checkpoint."""
+        other_kind = "model*.safetensors" if isinstance(self.model, PeftModel) else "adapter_config.json"
+        if found := next(Path(str(self.args.output_dir)).glob(other_kind), None):
+            raise InputError(f"A folder cannot hold both a model and an adapter. Move {found}, or change output_dir.")
         if resume_from_checkpoint is True:
             whole = last_whole_checkpoint(str(self.args.output_dir))
             if whole is None:
@@ -259,9 +269,8 @@ class SCLTrainer(Trainer):
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         super().init_hf_repo(*args, **kwargs)
-        if self.hub_model_id and isinstance(self.model, PeftModel):
-            # Auto classes follow this name, and would load the backbone without the head. Ours is in config.json.
-            self.model.active_peft_config.base_model_name_or_path = self.hub_model_id
+        if isinstance(self.model, PeftModel):
+            self.model.hub_model_id = self.hub_model_id
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self.is_world_process_zero():
@@ -284,8 +293,8 @@ class SCLTrainer(Trainer):
 def _as_scl_arguments(args: TrainingArguments | None) -> SCLTrainingArguments:
     if args is None or isinstance(args, SCLTrainingArguments):
         return args or SCLTrainingArguments()
-    values: dict[str, Any] = {
-        field.name: getattr(args, field.name) for field in fields(TrainingArguments) if field.init
-    }
-    del values["remove_unused_columns"]
-    return SCLTrainingArguments(**values)
+    # Also takes the keys that we share with a subclass, such as TRL's `max_length`, where they were set.
+    stock = {field.name for field in fields(TrainingArguments)}
+    given = {field.name for field in fields(args) if field.name in stock or getattr(args, field.name) != field.default}
+    shared = given & {field.name for field in fields(SCLTrainingArguments) if field.init} - {"remove_unused_columns"}
+    return SCLTrainingArguments(**{name: getattr(args, name) for name in shared})

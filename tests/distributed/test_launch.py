@@ -19,7 +19,7 @@ from tests import tiny
 pytestmark = pytest.mark.slow
 CONFIGS = Path(__file__).parents[2] / "accelerate_configs"
 ROWS_A_STEP = 8
-LORA = ["--use_peft", "--lora_dropout=0", "--lora_r=4"]
+LORA = ["--use_peft", "--lora_dropout=0", "--lora_r=4", "--activation_checkpointing"]
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,10 @@ def test_ranks_follow_the_trajectory_of_one_process(recipe, tmp_path, config, ra
     assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *base))
 
 
-@pytest.mark.parametrize(("config", "wrapper"), [("zero3", "DeepSpeedEngine"), ("fsdp2", "FSDPSCLPeftModel")])
+@pytest.mark.parametrize(
+    ("config", "wrapper"),
+    [("ddp", "DistributedDataParallel"), ("zero3", "DeepSpeedEngine"), ("fsdp2", "FSDPSCLPeftModel")],
+)
 def test_lora_follows_the_trajectory_of_one_process(recipe, tmp_path, config, wrapper):
     assert launch(config, 2, recipe, tmp_path / "many", *LORA)["wrapper"] == wrapper
     assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *LORA))
@@ -115,20 +118,21 @@ def test_zero3_goes_on_from_an_scl_model_when_ranks_have_64_320_or_no_labels(rec
     assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *words, rows=2))
 
 
-@pytest.mark.parametrize("config", ["zero3", "fsdp2"])
-def test_bf16_sharding_checkpointing_and_accumulation_train_and_resume(recipe, tmp_path, config):
+@pytest.mark.parametrize(("config", "lora"), [("zero3", []), ("zero3", LORA), ("fsdp2", [])])
+def test_bf16_sharding_checkpointing_and_accumulation_train_and_resume(recipe, tmp_path, config, lora):
+    weights = "adapter_model.safetensors" if lora else "model.safetensors"
     words = ["--bf16", "--activation_checkpointing", "--save_steps=2", "--eval_on_start", "--learning_rate=1e-3"]
-    words += ["--head_learning_rate=1e-3", "--sample_prompts", "Say red"]
+    words += ["--head_learning_rate=1e-3", *lora, "--sample_prompts", "Say red"]
     launch(config, 2, recipe, tmp_path / "many", *words, accumulation=2)
     assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *words, "--bf16=false"), tolerance=0.05)
 
     shutil.copytree(tmp_path / "many", tmp_path / "resumed")
     (tmp_path / "resumed" / "checkpoint-4" / "complete").unlink()
-    (tmp_path / "resumed" / "model.safetensors").unlink()
+    (tmp_path / "resumed" / weights).unlink()
     record = tmp_path / "resumed" / "_run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"finished": False}))
     launch(config, 2, recipe, tmp_path / "resumed", *words, accumulation=2)
-    saved = [load_file(tmp_path / run / "model.safetensors") for run in ("many", "resumed")]
+    saved = [load_file(tmp_path / run / weights) for run in ("many", "resumed")]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
 
 

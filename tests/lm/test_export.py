@@ -107,3 +107,9 @@ def test_what_cannot_be_exact_is_announced_at_training_and_refused_by_name(tmp_p
 def test_a_folder_with_files_is_not_overwritten(tmp_path):
     with pytest.raises(InputError, match="not an empty folder"):
         export(save(tiny.model(), tmp_path), tmp_path)
+
+
+def test_a_model_that_decodes_from_noise_is_refused(tmp_path):
+    model = SCLForCausalLM.from_backbone(tiny.model(), start_from_noise=True)
+    with pytest.raises(InputError, match="start_from_noise"):
+        export(save(model, tmp_path / "scl"), tmp_path / "stock")

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, pipeline
 
@@ -87,6 +87,7 @@ def test_a_supervised_adapter_reloads(backbone_folder, tmp_path):
     run.save_model()
     assert not any("scl_head" in name for name in load_file(tmp_path / "adapter_model.safetensors"))
     assert torch.equal(tiny.logits(SCLForCausalLM.from_pretrained(tmp_path)), tiny.logits(run.model))
+    assert trainer(str(tmp_path), tmp_path / "further").model.config.objective == "supervised"
 
 
 def test_activation_checkpointing_gives_the_same_gradients(backbone_folder, tmp_path):
@@ -134,6 +135,7 @@ def test_an_adapter_learns_and_saves_added_tokens(tmp_path, tied):
     ("config", "message"),
     [
         (LoraConfig(target_modules=["q_proj", "lm_head"]), "lm_head"),
+        (LoraConfig(target_modules=["qproj"]), "qproj"),
         (PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"), "virtual tokens"),
     ],
 )
@@ -145,3 +147,29 @@ def test_adapters_that_the_loss_cannot_see_are_refused(backbone_folder, tmp_path
 def test_a_peft_model_that_would_lose_the_head_is_refused(tmp_path):
     with pytest.raises(InputError, match="neither train nor save scl_head"):
         trainer(get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"])), tmp_path)
+
+
+def test_no_loader_can_follow_an_adapter_to_the_backbone_and_lose_the_head(saved, tmp_path):
+    with pytest.raises(OSError, match="load it with scl_hf"):
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+
+
+def test_an_adapter_refuses_a_base_whose_weights_have_changed(tmp_path):
+    run = trainer(tiny.save_backbone(tmp_path / "base"), tmp_path / "adapter", LoraConfig())
+    run.save_model()
+    assert SCLForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.bfloat16).dtype == torch.bfloat16
+    tiny.save_backbone(tmp_path / "base", initializer_range=0.1)
+    with pytest.raises(InputError, match="no longer has the weights"):
+        SCLForCausalLM.from_pretrained(tmp_path / "adapter")
+
+
+def test_an_adapter_over_weights_that_were_never_saved_is_refused(backbone_folder, tmp_path):
+    full = trainer(backbone_folder, tmp_path)
+    full.train()
+    with pytest.raises(InputError, match="Save the model"):
+        trainer(full.model, tmp_path, LoraConfig())
+
+
+def test_a_model_is_not_trained_into_an_adapters_folder(saved, backbone_folder, tmp_path):
+    with pytest.raises(InputError, match="both a model and an adapter"):
+        trainer(backbone_folder, tmp_path / "adapter").train()

@@ -44,7 +44,10 @@ def test_the_cards_example_runs_on_a_pushed_model_in_a_new_process(hub, recipe, 
     words = ["--model_name_or_path=owner/base", "--push_to_hub", "--hub_model_id=owner/tuned", "--save_steps=2", *kind]
     script = "import sys, torch; from tests import tiny; from scl_hf import SCLForCausalLM\n"
     script += "from scl_hf.cli.main import main\n"
-    script += "main(sys.argv[3:]); torch.save(tiny.logits(SCLForCausalLM.from_pretrained(sys.argv[1])), sys.argv[2])"
+    script += "main(sys.argv[3:]); model = SCLForCausalLM.from_pretrained(sys.argv[1])\n"
+    script += "torch.save(tiny.logits(model), sys.argv[2]); model.push_to_hub('owner/copy', token=sys.argv[-1])\n"
+    script += "from transformers import AutoModelForCausalLM as Auto\n"
+    script += "assert torch.equal(tiny.logits(Auto.from_pretrained('owner/copy')), tiny.logits(model))"
     local = [tmp_path / "out", tmp_path / "local.pt"]
     tiny.python("-c", script, *local, "train", recipe, *words, "--hub_token", TOKEN, env=hub.environment)
 
@@ -84,8 +87,10 @@ def test_a_refusal_is_one_line_before_training(hub, recipe, tmp_path, words, mes
 
 
 def test_a_folder_with_other_files_is_not_pushed(recipe, tmp_path):
-    with pytest.raises(SystemExit, match="would upload everything"):
-        main(["train", recipe, "--output_dir", str(tmp_path), "--push_to_hub", "--hub_token", TOKEN])
+    main(["train", recipe])
+    (tmp_path / "out" / "zz.env").write_text("private")
+    with pytest.raises(SystemExit, match=r"would upload everything .* such as zz\.env"):
+        main(["train", recipe, "--overwrite_output_dir", "--push_to_hub", "--hub_token", TOKEN])
 
 
 def test_stored_paths_do_not_name_the_home_folder(recipe, tmp_path, monkeypatch):

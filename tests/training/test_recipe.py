@@ -62,6 +62,7 @@ def test_numbers_survive_any_spelling(number, spelling):
         ("lora_r: 8", "use_peft is not"),
         ("loss_type: dft", "loss_type can only be nll"),
         ("task: speech", "There is no task 'speech'"),
+        ("task: os:getpid", "must be a subclass of scl_hf.Task"),
         ("lr_scheduler_type: cosinus", "cosinus"),
     ],
 )

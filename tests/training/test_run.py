@@ -54,7 +54,7 @@ def interrupted(recipe, monkeypatch):
 
 
 def test_a_run_leaves_its_results_and_a_recipe_that_repeats_it(recipe, tmp_path):
-    main(["train", recipe, "--eval_on_start", "--hub_token", "hf_secret"])
+    main(["train", recipe, "--eval_on_start", "--hub_token", "hf_secret", "--model_init_kwargs", "{token: hf_secret}"])
     results = json.loads((tmp_path / "out" / "all_results.json").read_text())
     assert results["eval_loss"] < results["initial_eval_loss"]
     assert results["train_tokens_per_second"] > 0
@@ -143,3 +143,24 @@ def test_a_diverging_run_stops_in_one_line_and_saves_no_model(recipe, tmp_path):
     with pytest.raises(SystemExit, match=r"^scl: The \w+ is not finite"):
         main(["train", recipe, "--learning_rate", "1e30"])
     assert not (tmp_path / "out" / "model.safetensors").exists()
+
+
+def test_the_base_of_an_adapter_is_never_overwritten(recipe, tmp_path):
+    main(["train", recipe])
+    main(
+        ["train", recipe, "--model_name_or_path", str(tmp_path / "out"), "--use_peft", f"--output_dir={tmp_path}/lora"]
+    )
+    with pytest.raises(SystemExit, match="holds the model"):
+        main(["train", recipe, "--model_name_or_path", str(tmp_path / "lora"), "--overwrite_output_dir"])
+
+
+def test_a_checkpoint_without_the_optimiser_is_not_resumed(interrupted, tmp_path):
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth"):
+        (tmp_path / "out" / "checkpoint-2" / name).unlink()
+    with pytest.raises(SystemExit, match="save_only_model"):
+        main(["train", interrupted])
+
+
+def test_generating_from_an_unfinished_run_names_its_checkpoint(interrupted, tmp_path):
+    with pytest.raises(SystemExit, match="checkpoint-2"):
+        main(["generate", str(tmp_path / "out"), "--prompt", "Hi"])

@@ -269,3 +269,24 @@ def test_options_that_cannot_work_are_refused_by_name(tmp_path, option):
 def test_a_loss_function_of_ones_own_is_refused(tmp_path):
     with pytest.raises(InputError, match="compute_loss_func"):
         SCLTrainer(tiny.model(), tiny.arguments(tmp_path), compute_loss_func=print)
+
+
+def test_the_models_objective_is_kept_and_a_plain_model_gets_a_head(backbone_folder, tmp_path):
+    control = SCLForCausalLM.from_backbone(backbone_folder, objective="supervised")
+    assert trainer(tmp_path, control).model.scl_head is None
+    assert trainer(tmp_path, SCLForCausalLM.from_pretrained(backbone_folder)).model.config.denoises
+
+
+def test_trls_config_keeps_its_data_settings(tmp_path):
+    from trl import SFTConfig
+
+    args = SCLTrainer(tiny.model(), SFTConfig(tmp_path, max_length=77, packing=True, use_cpu=True)).args
+    assert (args.max_length, args.packing, args.assistant_only_loss) == (77, True, None)
+
+
+def test_an_offloaded_model_gives_its_loss_but_is_not_trained(backbone_folder, tmp_path):
+    places = {"model": "cpu", "lm_head": "disk"}
+    model = SCLForCausalLM.from_backbone(backbone_folder, device_map=places, offload_folder=tmp_path)
+    torch.testing.assert_close(model(**tiny.batch()).loss, tiny.backbone()(**tiny.batch()).loss)
+    with pytest.raises(InputError, match="device_map"):
+        trainer(tmp_path, model)

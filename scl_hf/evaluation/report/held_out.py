@@ -45,8 +45,9 @@ def measure(folder: Path, limit: int | None = None) -> HeldOut:
         raise InputError("The run is not finished.")
     recipe = load_recipe(str(folder / RECIPE), _FOR_INFERENCE)
     task, options, args = recipe.task, recipe.options, recipe.args
+    args.model_init_kwargs = None  # the folder may be someone else's, so it cannot ask for remote code or pickles
     if getattr(options, "trust_remote_code", False):
-        options.trust_remote_code = False  # the folder may be someone else's
+        options.trust_remote_code = False
     processor = task.load_processor(options)
     train, held_out = task.load_data(options, processor, args)
     if held_out is None:
