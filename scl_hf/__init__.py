@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from scl_hf import mis, nbody, segmentation  # noqa: F401
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.training.config import SCLModelConfig
@@ -16,10 +17,25 @@ if TYPE_CHECKING:
 __all__ = ["SCLConfig", "SCLForCausalLM", "SCLModel", "SCLModelConfig", "SCLTrainer", "SCLTrainingArguments", "Task"]
 
 # The models load now, which registers them with the Auto classes. Serving one needs none of these.
-_ON_FIRST_USE = {"SCLTrainer": "trainer", "SCLTrainingArguments": "arguments", "Task": "task"}
+_ON_FIRST_USE = {
+    "SCLTrainer": "training.trainer",
+    "SCLTrainingArguments": "training.arguments",
+    "Task": "training.task",
+    "TCSSLDataCollator": "tcssl.collator",
+    "TCSSLTracker": "tcssl.tracker",
+    "TCSSLSampler": "tcssl.sampler",
+    "TCSSLTrainer": "tcssl.trainer",
+    "TCSSLTrainingArguments": "tcssl.arguments",
+    "MISConfig": "mis",
+    "SCLForIndependentSet": "mis",
+    "NBodyConfig": "nbody",
+    "SCLForNBody": "nbody",
+    "SegmentationConfig": "segmentation",
+    "SCLForSemanticSegmentation": "segmentation",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"scl_hf.training.{_ON_FIRST_USE[name]}"), name)
+    return getattr(import_module(f"scl_hf.{_ON_FIRST_USE[name]}"), name)

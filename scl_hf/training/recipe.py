@@ -95,7 +95,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     given = _normalise(_read(path), str(path)) | _normalise(_parse_overrides(overrides), "the command line")
     given.setdefault("output_dir", (f"runs/{path.stem}", str(path)))
     task = get_task(str(given.get("task", (DEFAULT_TASK,))[0]))
-    groups = (RunOptions, task.options, PeftOptions, SCLTrainingArguments)
+    groups = (RunOptions, task.options, PeftOptions, task.arguments_class())
     types = {field.name: hints[field.name] for g in groups for hints in [get_type_hints(g)] for field in fields(g)}
 
     values = {}

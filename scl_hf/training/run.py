@@ -37,7 +37,8 @@ def run_recipe(recipe: Recipe) -> tuple[SCLTrainer, dict[str, float]]:
     if args.push_to_hub:
         folder.check_upload()
     source = task.load_model(recipe.options, args)
-    trainer = SCLTrainer(source, args, None, train, held_out, processor, peft_config=recipe.peft.config(), task=task)
+    peft = recipe.peft.config()
+    trainer = task.trainer_class()(source, args, None, train, held_out, processor, peft_config=peft, task=task)
     folder.check_origins(source, getattr(trainer.scl_model.config, "backbone_name", None))
     names = recipe.values.get("dataset_name") or []
     trainer.dataset_names = [names] if isinstance(names, str) else names

@@ -1,21 +1,36 @@
 """What the trainer and the commands need from a task, and the registry of tasks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor, nn
-from transformers import default_data_collator
+from transformers import AutoModel, default_data_collator
 
+from scl_hf.data.options import option
 from scl_hf.errors import InputError
+from scl_hf.training.diagnostics import diagnose
+from scl_hf.training.model import SCLModel
 
 if TYPE_CHECKING:
     from scl_hf.training.arguments import SCLTrainingArguments
+    from scl_hf.training.trainer import SCLTrainer
 
 DEFAULT_TASK = "causal_lm"
 # By name, so that a task's dependencies are imported only when it is used.
-TASKS = {"causal_lm": "scl_hf.lm.task:CausalLMTask"}
+TASKS = {
+    "causal_lm": "scl_hf.lm.task:CausalLMTask",
+    "segmentation": "scl_hf.segmentation.task:SegmentationTask",
+    "nbody": "scl_hf.nbody.task:NBodyTask",
+    "mis": "scl_hf.mis.task:IndependentSetTask",
+    "tcssl": "scl_hf.tcssl.task:TCSSLTask",
+}
+
+Scores = dict[str, dict[str, float]]
+"""A table: the name of each row, such as "5 steps", with its metrics."""
 
 
 @dataclass
@@ -23,10 +38,28 @@ class NoOptions:
     pass
 
 
+@dataclass(kw_only=True)
+class ScoringOptions:
+    """The keys of `scl evaluate`, besides those of the model's recipe."""
+
+    split: str = option("test", "test or validation.")
+    limit: int | None = option(None, "Only the first so many examples.")
+    denoising_steps: list[int] | None = option(None, "A row for each number of steps. Unset: the model's.")
+
+
+@dataclass(kw_only=True)
+class PredictionOptions:
+    """The keys of `scl predict`."""
+
+    denoising_steps: int | None = option(None, "Unset: the model's.")
+
+
 class Task(Protocol):
     """Subclass this and override what differs. Only `scl train` needs `load_data` and `load_model`."""
 
     options: type = NoOptions  # a dataclass of the task's own recipe keys
+    scoring_options: type = ScoringOptions  # subclass these two to add keys
+    prediction_options: type = PredictionOptions
     unit: str = "examples"  # the total whose rate is logged
 
     def load_processor(self, options: Any) -> Any:
@@ -71,13 +104,49 @@ class Task(Protocol):
         """Metrics from the model's totals, summed over batches and ranks. Losses and the rate are the trainer's."""
         return {}
 
+    def trainer_class(self) -> "type[SCLTrainer]":
+        from scl_hf.training.trainer import SCLTrainer
+
+        return SCLTrainer
+
+    def arguments_class(self) -> "type[SCLTrainingArguments]":
+        from scl_hf.training.arguments import SCLTrainingArguments
+
+        return SCLTrainingArguments
+
+    def open_model(self, name: str) -> tuple[Any, Any]:
+        """A trained model and its processor, from a folder or a hub id."""
+        return AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False), None
+
+    def load_test_data(self, options: Any, processor: Any, args: "SCLTrainingArguments", settings: Any) -> Any:
+        """The first `settings.limit` examples of `settings.split`."""
+        if settings.split != "validation":
+            raise InputError(f"{type(self).__name__} has no {settings.split} split. Pass --split validation.")
+        _, held_out = self.load_data(options, processor, args)
+        return held_out and list(islice(held_out, settings.limit))
+
+    def score(self, trainer: "SCLTrainer", examples: Any, settings: Any) -> Scores:
+        """The table of `scl evaluate`. Runs on every rank."""
+        config, scores = trainer.scl_model.config, {}
+        counts = settings.denoising_steps or [config.denoising_steps]
+        for steps in counts if config.objective == "scl" else [1]:
+            config.denoising_steps = steps
+            scores[f"{steps} step{'s' * (steps > 1)}"] = trainer.scores(examples)
+        return scores
+
     def predict(self, model: Any, processor: Any, item: Any, **settings: Any) -> Any:
         """Predict for one raw input."""
         return model(**self.collator(processor)([item]), **settings).logits[0]
 
+    def predict_files(
+        self, model: Any, processor: Any, inputs: Sequence[str], output_dir: Path, settings: Any
+    ) -> Iterator[str]:
+        """What `scl predict` does: check all `inputs`, write the predictions, and yield lines to print."""
+        raise InputError(f"{type(self).__name__} needs a predict_files method to be used with `scl predict`.")
+
     def diagnose(self, model: Any, batches: Iterable[Mapping[str, Tensor]]) -> dict[str, dict[int, dict[str, float]]]:
         """Metrics for reports: under "hinted" by the time of a true hint, and under "steps" by denoising steps."""
-        return {}
+        return diagnose(model, batches, self.metrics) if isinstance(model, SCLModel) else {}
 
     def showcase(self, model: Any, processor: Any, options: Any) -> Iterator[str]:
         """Text to show once a recipe has finished."""

@@ -224,6 +224,12 @@ class SCLTrainer(Trainer):
         metrics: dict[str, float] = super().evaluate(self._prepare(eval_dataset, "eval"), *args, **kwargs)
         return metrics
 
+    def scores(self, examples: Any) -> dict[str, float]:
+        """The hint-free loss and the task's metrics, unlogged."""
+        loader = self.get_test_dataloader(self._prepare(examples, "test"))
+        metrics = self.evaluation_loop(loader, description="Scoring", prediction_loss_only=True).metrics
+        return {name.removeprefix("eval_"): value for name, value in metrics.items() if not name.endswith("_time")}
+
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return super().predict(self._prepare(test_dataset, "test"), *args, **kwargs)
 

@@ -1,0 +1,1 @@
+"""Predicting where charged particles will be."""

@@ -1,0 +1,1 @@
+"""Time-consistent semi-supervised image classification."""
