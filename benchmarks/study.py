@@ -36,7 +36,7 @@ from scl_hf.evaluation.report.runs import read_runs
 from scl_hf.evaluation.results import Result
 from scl_hf.evaluation.text import table
 from scl_hf.lm.data import TextOptions, choose_format, tokenize
-from scl_hf.lm.loading import locate
+from scl_hf.training.checkpoints import locate
 from scl_hf.training.recipe import load_recipe
 from scl_hf.training.run import run_recipe
 

@@ -12,7 +12,7 @@ from scl_hf.errors import InputError
 from scl_hf.evaluation.comparison import COLUMNS, Comparison
 from scl_hf.evaluation.results import Result
 from scl_hf.evaluation.text import table
-from scl_hf.lm.loading import locate
+from scl_hf.training.checkpoints import locate
 
 # Quoted from the paper, for Llama-2-7B. In this order, each row is compared with plain fine-tuning.
 PAPER = {

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 import transformers
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
-from scl_hf.cli import evaluate, export, generate, report, train
+from scl_hf.cli import evaluate, export, generate, predict, report, train
 from scl_hf.errors import DivergenceError, InputError
 
-COMMANDS = {"train": train, "generate": generate, "evaluate": evaluate, "report": report, "export": export}
+COMMANDS = {
+    module.__name__.rpartition(".")[2]: module for module in (train, generate, predict, evaluate, report, export)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,7 +26,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 name, help=module.__doc__, description=module.__doc__, add_help=name != "train", allow_abbrev=False
             )
         )
-    arguments = parser.parse_args(argv)
+    arguments, keys = parser.parse_known_args(argv)
+    arguments.keys = keys
+    if keys and arguments.command != "evaluate":  # whose other keys depend on the model
+        parser.error(f"unrecognized arguments: {' '.join(keys)}")
     _show_messages()
     try:
         COMMANDS[arguments.command].run(arguments)

@@ -4,6 +4,7 @@ import argparse
 import textwrap
 from dataclasses import fields
 
+from scl_hf.errors import InputError
 from scl_hf.training.shipped import shipped_recipes
 
 
@@ -49,13 +50,20 @@ def _help() -> str:
     def names(*groups: type) -> list[str]:
         return [field.name for group in groups for field in fields(group)]
 
+    def own_keys(name: str) -> list[str]:
+        try:
+            task = get_task(name)
+        except InputError as error:  # its extra is missing
+            return [str(error)]
+        return [key for key in names(task.options, task.arguments_class()) if key not in names(SCLTrainingArguments)]
+
     stock = names(TrainingArguments)
     sections = {
         "Shipped recipes": list(shipped_recipes()),
         "Keys of every recipe": [
             key for key in names(RunOptions, SCLTrainingArguments, PeftOptions) if key not in stock
         ],
-        **{f"Keys of the task {name}": names(get_task(name).options) for name in TASKS},
+        **{f"Keys of the task {name}": own_keys(name) for name in TASKS},
         "Keys of TrainingArguments": stock,
     }
     listing = [

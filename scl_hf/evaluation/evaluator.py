@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing
-from importlib.util import find_spec
 from pathlib import Path
 
-from scl_hf.errors import InputError
+from scl_hf.errors import InputError, require
 
-if find_spec("lm_eval") is None:
-    raise InputError('Evaluation needs lm-eval. In the checkout, run: pip install ".[eval]"')
-
-import lm_eval
+try:
+    import lm_eval
+except ImportError:
+    require("lm_eval", "eval")
+    raise
 
 from scl_hf.evaluation.catalog import load_tasks, seed_as_stock, shown_name
 from scl_hf.evaluation.chatter import without_chatter
@@ -20,8 +20,8 @@ from scl_hf.evaluation.identity import model_hash, weight_files_hash
 from scl_hf.evaluation.models import open_model
 from scl_hf.evaluation.options import EvaluationOptions
 from scl_hf.evaluation.ranks import CachedRank, join_processes
-from scl_hf.evaluation.results import IN_MODEL, Provenance, Result
-from scl_hf.lm.loading import locate
+from scl_hf.evaluation.results import Provenance, Result, make_output_dir
+from scl_hf.training.checkpoints import locate
 from scl_hf.training.paths import without_home
 
 logger = logging.getLogger(__name__)
@@ -44,12 +44,8 @@ class Evaluator:
             denoising_steps=steps,
             dtype=str(self.lm.model.dtype).removeprefix("torch."),
         )
-        default = Path(name, IN_MODEL) if Path(name).is_dir() else Path("runs/evaluations", name.replace("/", "--"))
-        self.output_dir = Path(options.output_dir or default).expanduser()
-        try:
-            (self.output_dir / "cache").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.output_dir}: {error.strerror}. Pass --output_dir.") from error
+        self.output_dir = make_output_dir(name, options.output_dir)
+        (self.output_dir / "cache").mkdir(exist_ok=True)
 
     def _check_shares(self) -> None:
         ranks = self.processes.num_processes

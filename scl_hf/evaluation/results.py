@@ -97,6 +97,16 @@ class Result:
             raise InputError(f"{folder} holds a damaged result ({error}). Run `scl evaluate` again.") from error
 
 
+def make_output_dir(model: str, asked: str | None) -> Path:
+    default = Path(model, IN_MODEL) if Path(model).is_dir() else Path("runs/evaluations", model.replace("/", "--"))
+    folder = Path(asked or default).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Pass --output_dir.") from error
+    return folder
+
+
 def results_in(folder: Path) -> list[Result]:
     """The results in an output folder, or the one that `folder` is."""
     found = [path.parent for pattern in (ANSWERS, f"*/{ANSWERS}") for path in sorted(folder.glob(pattern))]

@@ -7,8 +7,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from scl_hf.errors import InputError
 from scl_hf.lm.data import encode_prompt
-from scl_hf.lm.loading import locate
 from scl_hf.lm.model import SCLForCausalLM
+from scl_hf.training.checkpoints import locate
 from scl_hf.training.hardware import default_device, has_fast_bf16
 
 

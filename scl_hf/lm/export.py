@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from scl_hf.errors import InputError
 from scl_hf.lm.config import SCLConfig
-from scl_hf.lm.loading import locate
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.training.adapters import attach_adapter
+from scl_hf.training.checkpoints import locate
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_fil
 
 from scl_hf.errors import InputError
 from scl_hf.lm.config import SCLConfig, check_architecture
-from scl_hf.training.checkpoints import last_whole_checkpoint
+from scl_hf.training.checkpoints import locate
 from scl_hf.training.config import SETTINGS, settings_of
 from scl_hf.training.paths import without_home
 from scl_hf.training.sharding import gathered
@@ -33,20 +33,6 @@ LOADING_ATTRIBUTES = (
     "quantization_method",
 )
 OWN_FIELDS = {field.name for field in fields(SCLConfig)} - {field.name for field in fields(PreTrainedConfig)}
-
-
-def locate(name: str | os.PathLike[str]) -> str:
-    """A folder's absolute path, which stays right when stored; or the hub id."""
-    path = Path(name).expanduser()
-    if path.is_dir() and not any(path.glob("*config.json")):
-        checkpoint = last_whole_checkpoint(path)
-        advice = f"Finish the run, or use {checkpoint}." if checkpoint else "Give the folder that has its config.json."
-        raise InputError(f"{name} holds no model. {advice}")
-    if path.is_dir():
-        return str(path.resolve())
-    if path.is_file() or str(name).startswith((".", "/", "~")) or str(name).count("/") > 1:
-        raise InputError(f"{name} is not a folder. Give a model's folder or its id on the Hub.")
-    return str(name)
 
 
 def from_backbone(cls: Any, backbone: str | os.PathLike[str] | nn.Module, **kwargs: Any) -> Any:

@@ -17,10 +17,11 @@ from scl_hf.lm.config import SCLConfig, check_architecture
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize
 from scl_hf.lm.diagnostics import diagnose
 from scl_hf.lm.export import export_obstacle
-from scl_hf.lm.loading import HUB_ARGUMENTS, checksum, locate
+from scl_hf.lm.loading import HUB_ARGUMENTS, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
 from scl_hf.training.arguments import SCLTrainingArguments
+from scl_hf.training.checkpoints import locate
 from scl_hf.training.task import Task
 
 USAGE = """\

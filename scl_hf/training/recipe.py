@@ -17,6 +17,9 @@ from scl_hf.training.shipped import find_recipe
 from scl_hf.training.task import DEFAULT_TASK, Task, get_task
 from scl_hf.training.values import RecipeLoader, convert
 
+Given = dict[str, tuple[Any, str]]
+"""Our name for each key, with its value and where it was given."""
+
 # Older and TRL names, and ours.
 RENAMED = {
     "dataset_config_name": "dataset_config",
@@ -92,24 +95,13 @@ class Recipe:
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """Read a path or a shipped recipe's name, then apply `--key value` words over it."""
     path = find_recipe(name)
-    given = _normalise(_read(path), str(path)) | _normalise(_parse_overrides(overrides), "the command line")
+    given = read_keys(path) | command_line_keys(overrides)
     given.setdefault("output_dir", (f"runs/{path.stem}", str(path)))
     task = get_task(str(given.get("task", (DEFAULT_TASK,))[0]))
     groups = (RunOptions, task.options, PeftOptions, task.arguments_class())
-    types = {field.name: hints[field.name] for g in groups for hints in [get_type_hints(g)] for field in fields(g)}
-
-    values = {}
-    for key, (value, place) in given.items():
-        if key not in types:
-            close = difflib.get_close_matches(key.lower(), [*types, *RENAMED], n=1)
-            advice = f"Did you mean {RENAMED.get(close[0], close[0])}?" if close else "`scl train --help` lists them."
-            raise InputError(f"{place}: {key} is not a recipe key. {advice}")
-        try:
-            values[key] = expand(convert(value, types[key]), path.parent)
-        except ValueError as error:
-            raise InputError(f"{place}: {key} is {value!r}, but must be {error}.") from None
+    values = convert_keys(given, groups, path.parent, "a recipe key", "`scl train --help` lists them.")
     try:
-        run, options, peft, args = (_build(group, values) for group in groups)
+        run, options, peft, args = (build(group, values) for group in groups)
     except (ValueError, TypeError) as error:
         raise InputError(f"{path}: {error}") from error
     if "use_peft" not in values and (stray := sorted(values.keys() & {field.name for field in fields(PeftOptions)})):
@@ -117,7 +109,32 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     return Recipe(values, run, task, options, peft, args)
 
 
-def _build(group: Any, values: dict[str, Any]) -> Any:
+def read_keys(path: Path) -> Given:
+    return _normalise(_read(path), str(path))
+
+
+def command_line_keys(words: Sequence[str]) -> Given:
+    return _normalise(_parse_overrides(words), "the command line")
+
+
+def convert_keys(given: Given, groups: Sequence[type], folder: Path, kind: str, advice: str) -> dict[str, Any]:
+    """Give each value the type of its field in the dataclasses `groups`. `kind` and `advice` are for unknown keys."""
+    types = {field.name: hints[field.name] for g in groups for hints in [get_type_hints(g)] for field in fields(g)}
+    values = {}
+    for key, (value, place) in given.items():
+        if key not in types:
+            known = [*types, *(old for old, new in RENAMED.items() if new in types)]
+            if close := difflib.get_close_matches(key.lower(), known, n=1):
+                advice = f"Did you mean {RENAMED.get(close[0], close[0])}?"
+            raise InputError(f"{place}: {key} is not {kind}. {advice}")
+        try:
+            values[key] = expand(convert(value, types[key]), folder)
+        except ValueError as error:
+            raise InputError(f"{place}: {key} is {value!r}, but must be {error}.") from None
+    return values
+
+
+def build(group: Any, values: dict[str, Any]) -> Any:
     for field in fields(group):
         if field.default is MISSING and field.default_factory is MISSING and values.get(field.name) is None:
             raise InputError(f"{field.name} is missing. Add it, or pass --{field.name}.")
@@ -150,8 +167,7 @@ def _parse_overrides(words: Sequence[str]) -> dict[str, Any]:
     return {key: rest[0] if len(rest) == 1 else rest or "true" for key, *rest in groups}
 
 
-def _normalise(entries: dict[str, Any], place: str) -> dict[str, tuple[Any, str]]:
-    """Our name for each key, with its value and where it was given."""
+def _normalise(entries: dict[str, Any], place: str) -> Given:
     result = {}
     for key, value in entries.items():
         key = str(key).replace("-", "_")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import Tensor, nn
 from transformers import AutoModel, default_data_collator
 
+from scl_hf.core import T
 from scl_hf.data.options import option
 from scl_hf.errors import InputError
 from scl_hf.training.diagnostics import diagnose
@@ -46,12 +47,25 @@ class ScoringOptions:
     limit: int | None = option(None, "Only the first so many examples.")
     denoising_steps: list[int] | None = option(None, "A row for each number of steps. Unset: the model's.")
 
+    def __post_init__(self) -> None:
+        if self.limit is not None and self.limit < 1:
+            raise InputError(f"--limit must be 1 or more, not {self.limit}.")
+        _check_steps(*self.denoising_steps or [])
+
 
 @dataclass(kw_only=True)
 class PredictionOptions:
     """The keys of `scl predict`."""
 
     denoising_steps: int | None = option(None, "Unset: the model's.")
+
+    def __post_init__(self) -> None:
+        _check_steps(self.denoising_steps)
+
+
+def _check_steps(*counts: int | None) -> None:
+    if any(steps is not None and not 1 <= steps <= T for steps in counts):
+        raise InputError(f"--denoising_steps must be from 1 to {T}.")
 
 
 class Task(Protocol):
@@ -148,6 +162,10 @@ class Task(Protocol):
         """Metrics for reports: under "hinted" by the time of a true hint, and under "steps" by denoising steps."""
         return diagnose(model, batches, self.metrics) if isinstance(model, SCLModel) else {}
 
+    def figures(self, folder: Path) -> Iterator[tuple[str, str, str, Any]]:
+        """More plots of the run in `folder` for reports: a file name, a title, a caption and a matplotlib figure."""
+        return iter(())
+
     def showcase(self, model: Any, processor: Any, options: Any) -> Iterator[str]:
         """Text to show once a recipe has finished."""
         return iter(())
@@ -171,6 +189,8 @@ def get_task(name: str) -> Task:
         raise InputError(f"There is no task {name!r}. Use {', '.join(TASKS)}, or module:Class for one of your own.")
     try:
         kind = resolve_name(TASKS.get(name, name))
+    except InputError:
+        raise
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"The task {name!r} cannot be imported: {error}.") from error
     if Task not in getattr(kind, "__mro__", ()):

@@ -1,7 +1,12 @@
 """Tasks written outside the package need no change to the trainer."""
 
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
+import yaml
 from torch import nn
 
 from scl_hf import SCLModel, SCLModelConfig, SCLTrainer, Task
@@ -79,6 +84,14 @@ class SignsTask(Task):
     def load_model(self, options, args):
         return Signs(SignsConfig())
 
+    def open_model(self, name):
+        return Signs.from_pretrained(name), None
+
+    def predict_files(self, model, processor, inputs, output_dir, settings):
+        for name in inputs:
+            x = torch.tensor([json.loads(Path(name).read_text())])
+            yield f"{settings.denoising_steps} {model(x=x).logits.argmax(1).tolist()}"
+
     def metrics(self, totals):
         return {"accuracy": (totals["correct"] / totals["items"]).item()} if "correct" in totals else {}
 
@@ -91,6 +104,65 @@ def test_a_recipe_trains_a_task_of_ones_own(tmp_path, objective):
     model, x = Signs.from_pretrained(tmp_path / "out"), torch.stack([row["x"] for row in examples(200, 2)])
     for steps in (1, 5):
         assert (model(x=x, denoising_steps=steps).logits.argmax(1) == (x >= 0)).float().mean() > 0.9
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("signs")
+    recipe = f"task: {__name__}:SignsTask\nmax_steps: 80\nlearning_rate: 5e-2\nper_device_train_batch_size: 32"
+    (folder / "signs.yaml").write_text(recipe)
+    main(["train", str(folder / "signs.yaml"), "--output_dir", str(folder / "out")])
+    return folder / "out"
+
+
+def test_evaluate_saves_a_row_for_each_number_of_steps(trained, tmp_path):
+    keys = ["--split", "validation", "--limit", "50", "--denoising_steps", "1", "5", "--output_dir", str(tmp_path)]
+    main(["evaluate", str(trained), *keys])
+    (saved,) = tmp_path.glob("scores-*.json")
+    scores, model = json.loads(saved.read_text())["scores"], Signs.from_pretrained(trained)
+    x = torch.stack([row["x"] for row in examples(101, 1)[:50]])
+    for name, steps in {"1 step": 1, "5 steps": 5}.items():
+        right = model(x=x, denoising_steps=steps).logits.argmax(1) == (x >= 0)
+        assert scores[name]["accuracy"] == pytest.approx(right.float().mean().item())
+
+
+def test_evaluating_does_not_act_on_a_stored_recipes_training_arguments(trained, tmp_path):
+    folder = Path(shutil.copytree(trained, tmp_path / "theirs"))
+    recipe = yaml.safe_load((folder / "recipe.yaml").read_text())
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"output_dir": str(tmp_path / "x"), "fp16": True}))
+    main(["evaluate", str(folder), "--split", "validation"])
+    assert list(folder.glob("_evaluation/scores-*.json"))
+    assert not (tmp_path / "x").exists()
+
+
+def test_a_task_inside_a_models_folder_is_not_imported(tmp_path, monkeypatch):
+    (folder := tmp_path / "theirs").mkdir()
+    (folder / "config.json").write_text("{}")
+    (folder / "recipe.yaml").write_text("task: theirs.code:Task")
+    (folder / "code.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SystemExit, match="in the model's folder"):
+        main(["evaluate", str(folder)])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [(["--splt", "test"], "Did you mean split"), (["--limit", "0"], "1 or more"), ([], "has no test split")],
+)
+def test_evaluate_names_a_bad_key(trained, keys, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["evaluate", str(trained), *keys])
+
+
+def test_predict_takes_keys_before_and_after_the_inputs(trained, tmp_path, capsys):
+    (point := tmp_path / "point.json").write_text("[2.0, -2.0, 2.0]")
+    main(["predict", str(trained), "--denoising_steps", "3", str(point), "--output_dir", str(tmp_path / "new")])
+    assert capsys.readouterr().out == "3 [[1, 0, 1]]\n"
+
+
+def test_predict_points_a_language_model_to_generate(backbone_folder):
+    with pytest.raises(SystemExit, match="scl generate"):
+        main(["predict", backbone_folder, "anything"])
 
 
 def test_continuous_labels_train_with_no_task_at_all(tmp_path):
