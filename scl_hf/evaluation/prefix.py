@@ -1,12 +1,13 @@
 """Running the tokens that many prompts begin with only once."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+
+from scl_hf.lm.prefixes import shared_start
 
 
 class SharedPrefix:
@@ -14,7 +15,7 @@ class SharedPrefix:
 
     @torch.no_grad()
     def __init__(self, model: Any, rows: Sequence[Sequence[int]], longest: int) -> None:
-        self.tokens = _shared_start(rows)[:longest]
+        self.tokens = shared_start(rows)[:longest]
         # Built without the config, a cache keeps every position, even those outside a sliding window.
         self.cache = DynamicCache()
         if self.tokens:
@@ -29,7 +30,7 @@ class SharedPrefix:
         """
         padding = (attention_mask == 0).sum(1)
         rows = zip(input_ids.tolist(), padding.tolist(), strict=True)
-        known = min(start + len(_shared_start([row[start:], self.tokens])) for row, start in rows)
+        known = min(start + len(shared_start([row[start:], self.tokens])) for row, start in rows)
         columns = torch.arange(min(known, input_ids.shape[1] - fresh), device=padding.device)
         positions = (columns - padding[:, None]).clamp(min=0)  # [rows, columns]; the mask hides what padding gets
         cache = DynamicCache()
@@ -37,7 +38,3 @@ class SharedPrefix:
             keys, values = (states[0][:, positions].transpose(0, 1) for states in (layer.keys, layer.values))
             cache.update(keys, values, index)
         return cache
-
-
-def _shared_start(rows: Sequence[Sequence[int]]) -> list[int]:
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from scl_hf.errors import InputError
+from scl_hf.lm.prefixes import Prefixes, shared_prefixes
 from scl_hf.training.model import IGNORE
 
 QUERY_BLOCK = 512  # queries at a time, where attention needs an explicit mask
@@ -40,6 +41,7 @@ class Documents:
     index: Tensor  # [tokens]: each real token's place in the flattened batch
     offsets: Tensor  # [documents + 1], int32
     lengths: list[int]
+    prefixes: Prefixes | None = None  # with them, the packed row holds each shared beginning once
 
     @classmethod
     def of(cls, real: Tensor, position_ids: Tensor | None) -> "Documents":
@@ -48,12 +50,20 @@ class Documents:
         offsets = nn.functional.pad(starts, (0, 1), value=len(index)).int()
         return cls(real.shape, index, offsets, offsets.diff().tolist())
 
+    def share_prefixes(self, input_ids: Tensor, config: PreTrainedConfig) -> None:
+        if config._attn_implementation in (*PER_DOCUMENT, *PER_DOCUMENT.values()):
+            self.prefixes = shared_prefixes(input_ids.flatten()[self.index], self.lengths)
+
     def pack(self, padded: Tensor) -> Tensor:
         """[rows, length, ...] -> [1, tokens, ...]"""
-        return padded.flatten(0, 1)[self.index][None]
+        return self._distinct(padded.flatten(0, 1)[self.index][None])
+
+    def _distinct(self, row: Tensor) -> Tensor:
+        return row if self.prefixes is None else row.index_select(1, self.prefixes.distinct)
 
     def unpack(self, packed: Tensor) -> Tensor:
         """[1, tokens, d] -> [rows, length, d], zero at the padding."""
+        packed = packed if self.prefixes is None else self.prefixes.spread(packed)
         padded = packed.new_zeros(self.shape.numel(), packed.shape[-1])
         return padded.index_copy(0, self.index, packed[0]).unflatten(0, self.shape)
 
@@ -61,7 +71,7 @@ class Documents:
         """What keeps the documents of the packed row apart under the backbone's attention implementation."""
         starts = self.offsets[:-1].repeat_interleave(self.offsets.diff(), output_size=len(self.index))
         positions = torch.arange(len(self.index), device=starts.device) - starts
-        arguments: dict[str, Any] = {"position_ids": positions[None], "use_cache": False}
+        arguments: dict[str, Any] = {"position_ids": self._distinct(positions[None]), "use_cache": False}
         name = config._attn_implementation
         if name in PER_DOCUMENT or name in PER_DOCUMENT.values():
             # Not switched back: activation checkpointing reads it again in the backward pass.
@@ -99,6 +109,10 @@ def _attention(
     if documents is None:
         result: tuple[Tensor, Tensor | None] = stock(module, query, key, value, attention_mask, **kwargs)
         return result
+    if (prefixes := documents.prefixes) is not None:
+        query, key, value = (prefixes.spread(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
+        output, _ = _attention(name, module, query, key, value, None, replace(documents, prefixes=None), **kwargs)
+        return output.index_select(1, prefixes.distinct), None
     window = kwargs.get("sliding_window")
     if name == "sdpa" and _has_varlen_kernel(value) and not kwargs.get("dropout"):
         return _varlen(query, key, value, documents, kwargs.get("scaling"), window), None

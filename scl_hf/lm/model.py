@@ -201,6 +201,8 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
             kwargs |= {name: inputs, "attention_mask": attention_mask, "position_ids": position_ids}
             kwargs |= {"cache": cache, "use_cache": use_cache}
         else:
+            if input_ids is not None:
+                documents.share_prefixes(input_ids, self.model.config)
             kwargs |= {name: documents.pack(inputs), **documents.backbone_arguments(self.model.config)}
         state, outputs = self.encode(**kwargs)
         state = state if documents is None else documents.unpack(state)

@@ -1,11 +1,14 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from scl_hf import SCLForCausalLM
 from scl_hf.lm import documents
 from scl_hf.lm.config import ARCHITECTURES
+from scl_hf.lm.prefixes import shared_prefixes
 from tests import tiny
 
 LENGTHS = (11, 1, 8)
@@ -28,6 +31,34 @@ def test_documents_in_one_row_give_the_logits_and_gradients_of_each_alone(archit
     weight = model.model.layers[0].input_layernorm.weight if architecture != "olmo2" else model.model.norm.weight
     gradients = [torch.autograd.grad(logits.square().mean(), weight) for logits in (packed, expected)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_shared_beginning_runs_once_and_changes_no_loss_or_gradient(architecture):
+    texts = [[5, 6, 7, 8, 9, 10, 11, 12], [5, 6, 7, 13, 9], [14, 6, 7], [5, 6, 7, 8], [5, 6, 7, 13, 9]]
+    model, seen = tiny.model(architecture).eval(), []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].shape[-2]))
+    ids, positions = torch.tensor([[token for text in texts for token in text]]), [torch.arange(len(t)) for t in texts]
+    shared = model(input_ids=ids, position_ids=torch.cat(positions)[None], labels=ids, loss_only=True).loss
+    assert seen == [8 + 2 + 3]
+    alone = sum(
+        torch.nn.functional.cross_entropy(model(input_ids=text[None]).logits[0, :-1], text[1:], reduction="sum")
+        for text in map(torch.tensor, texts)
+    ) / (ids.numel() - len(texts))
+    torch.testing.assert_close(shared, alone)
+    gradients = [torch.autograd.grad(loss, list(model.model.parameters())) for loss in (shared, alone)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=7))
+def test_tokens_are_merged_exactly_when_all_up_to_them_is_equal(texts):
+    beginnings = [tuple(text[: end + 1]) for text in texts for end in range(len(text))]
+    prefixes = shared_prefixes(torch.tensor([token for text in texts for token in text]), list(map(len, texts)))
+    if prefixes is None:
+        assert len(set(beginnings)) >= 0.97 * len(beginnings)
+    else:
+        assert [beginnings[place] for place in prefixes.distinct[prefixes.source]] == beginnings
+        assert len(prefixes.distinct) == len(set(beginnings))
 
 
 def test_a_documents_first_token_is_not_predicted_from_the_document_before():

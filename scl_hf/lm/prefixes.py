@@ -1,0 +1,42 @@
+"""Finding the tokens that documents share because they begin alike.
+
+In a causal model a token's state depends only on the tokens up to it, so an instruction template or a system prompt
+has the same states in every document. Running it once changes neither the loss nor its gradient.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise, takewhile
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+LEAST_SAVING = 0.03  # of the tokens; below it, copying them out again for attention costs as much
+
+
+class Prefixes(NamedTuple):
+    distinct: Tensor  # [distinct]: the tokens that are run, as places in the packed row
+    source: Tensor  # [tokens]: for every token of the packed row, the distinct one that stands for it
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[1, distinct, ...] -> [1, tokens, ...]. Unlike `index_select`, its gradient is deterministic on CUDA."""
+        return nn.functional.embedding(self.source, values[0].flatten(1)).view(1, -1, *values.shape[2:])
+
+
+def shared_prefixes(tokens: Tensor, lengths: list[int]) -> Prefixes | None:
+    """`tokens` are documents of these `lengths`, end to end. None if they share too little."""
+    texts, starts = [part.tolist() for part in tokens.cpu().split(lengths)], [0, *accumulate(lengths)]
+    places = torch.arange(len(tokens))
+    origin = places.clone()
+    # In sorted order, no earlier document shares more with this one than the one just before.
+    for before, this in pairwise(sorted(range(len(texts)), key=texts.__getitem__)):
+        count = len(shared_start([texts[before], texts[this]]))
+        origin[starts[this] : starts[this] + count] = origin[starts[before] : starts[before] + count]
+    own = origin == places
+    if own.sum() >= (1 - LEAST_SAVING) * len(tokens):
+        return None
+    return Prefixes(places[own].to(tokens.device), (own.cumsum(0) - 1)[origin].to(tokens.device))
+
+
+def shared_start(rows: Sequence[Sequence[int]]) -> list[int]:
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
