@@ -41,17 +41,19 @@ from scl_hf.training.hardware import default_device, has_fast_bf16
 DEVICE = default_device()
 OURS, TRL_DEFAULTS = "SCL", "TRL, defaults"
 NO_RECOMPUTING = {"activation_checkpointing": False}
+EAGER = {"attn_implementation": "eager"}  # in bf16 on a CPU, faster than sdpa
 # Name: library, rows a forward pass (None for the whole step), options. The fastest peer counts as the best tuning.
 SIDES: dict[str, tuple[str, int | None, dict[str, Any]]] = {
     OURS: ("scl", None, {}),
-    "SCL, compiled": ("scl", None, {"torch_compile": True}),
+    "SCL, eager": ("scl", None, EAGER),
+    "SCL, eager, compiled": ("scl", None, {"torch_compile": True, **EAGER}),
     "ours, supervised": ("scl", None, {"objective": "supervised"}),
     TRL_DEFAULTS: ("trl", None, {}),
-    "TRL, one row a pass": ("trl", 1, NO_RECOMPUTING),
+    "TRL, one row a pass, eager": ("trl", 1, NO_RECOMPUTING | EAGER),
     "TRL, padding-free": ("trl", None, {"padding_free": True, "max_length": None, **NO_RECOMPUTING}),
     "Trainer, one row a pass": ("trainer", 1, {}),
-    "Trainer, one row a pass, compiled": ("compiled trainer", 1, {}),
-    "Trainer, four rows a pass": ("trainer", 4, {}),
+    "Trainer, one row a pass, eager, compiled": ("compiled trainer", 1, EAGER),
+    "Trainer, two rows a pass, eager, compiled": ("compiled trainer", 2, EAGER),
 }
 
 
@@ -78,7 +80,9 @@ class Clock(TrainerCallback):
 def train(side: str, rows: list[dict[str, list[int]]], options: argparse.Namespace) -> tuple[float, float]:
     """Real tokens a second after the warm-up, and the peak memory."""
     library, per_pass, extra = SIDES[side]
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    extra = dict(extra)
+    attention = extra.pop("attn_implementation", None)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, attn_implementation=attention)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     clock = Clock()
@@ -150,8 +154,8 @@ def main() -> None:
     sample = shared and str(Path(shared, "instruct/alpaca/alpaca_en_demo.jsonl"))
     parser.add_argument("--data", default=sample, required=not sample, help="default: a file in SCL_DATA_DIR")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=16, help="rows a step, a multiple of 4")
-    parser.add_argument("--warmup", type=int, default=1, help="steps that are not timed, at least 1")
+    parser.add_argument("--rows", type=int, default=16, help="rows a step, an even number")
+    parser.add_argument("--warmup", type=int, default=2, help="steps that are not timed, at least 1")
     parser.add_argument("--steps", type=int, default=3, help="steps that are timed")
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES))
     options = parser.parse_args()

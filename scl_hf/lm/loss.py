@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 # Logits held at a time. A GPU needs larger products to stay busy.
 CPU_CHUNK_ELEMENTS = 2**24
 ACCELERATOR_CHUNK_ELEMENTS = 2**27
+SUM_SLICES = 8
 
 
 class TokenScores(NamedTuple):
@@ -75,7 +76,9 @@ class _CrossEntropy(torch.autograd.Function):
                 if grad_weight is not None and product == wide:
                     grad_weight.addmm_(grad.T, z[rows])
                 elif grad_weight is not None:
-                    grad_weight += grad.T @ z[rows]
+                    # In slices, since adding across types makes a wide copy of the addend.
+                    for total, part in zip(grad_weight.chunk(SUM_SLICES), grad.T.chunk(SUM_SLICES), strict=True):
+                        total += part @ z[rows]
 
         ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.mark_non_differentiable(nll, correct)
