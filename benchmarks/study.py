@@ -2,16 +2,15 @@
 
     python benchmarks/study.py --data_dir DATA [--max_jobs N]
 
-Settings are chosen on a validation split, with as many trials for the control as for SCL. Every reported figure comes
-from a separate test split and from other seeds. Each finished job is stored, so the same command goes on where it
-stopped.
+Settings are chosen by shorter runs on a validation split, with as many trials for the control as for SCL. Every
+reported figure comes from a separate test split and from other seeds. Each finished job is stored, so the same command
+goes on where it stopped.
 """
 
 import argparse
 import json
 import os
 import random
-import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import yaml
 from transformers import AutoTokenizer
 
@@ -37,10 +37,13 @@ from scl_hf.evaluation.results import Result
 from scl_hf.evaluation.text import table
 from scl_hf.lm.data import TextOptions, choose_format, tokenize
 from scl_hf.training.checkpoints import locate
+from scl_hf.training.hardware import default_device, has_fast_bf16
 from scl_hf.training.recipe import load_recipe
 from scl_hf.training.run import run_recipe
 
 FORMAT_VERSION = 1
+DEVICE = default_device()
+BF16 = has_fast_bf16(DEVICE)
 FILES = ("instruct/alpaca/stanford_alpaca_sample.jsonl", "instruct/alpaca/alpaca_en_demo.jsonl")
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 COMMON = {
@@ -50,8 +53,8 @@ COMMON = {
     "learning_rate": 1e-4,
     "lr_scheduler_type": "cosine",
     "warmup_steps": 0.05,
-    "save_steps": 50,
-    "save_total_limit": 1,
+    "attn_implementation": "eager" if DEVICE.type == "cpu" else "sdpa",
+    "save_strategy": "no",
     "disable_tqdm": True,
 }
 START = {
@@ -99,7 +102,7 @@ def distinct_rows(data_dir: str) -> list[dict[str, str]]:
 
 
 def make_splits(options: argparse.Namespace) -> dict[str, list[dict[str, str]]]:
-    """Disjoint test, validation and training rows. "few" is the start of the training rows."""
+    """Disjoint test, validation and training rows. "tuning" and "few" are beginnings of the training rows."""
     tokenizer, text = AutoTokenizer.from_pretrained(options.model), TextOptions(max_length=COMMON["max_length"])
     rows = distinct_rows(options.data_dir)
     held = options.test_rows + options.validation_rows
@@ -108,12 +111,16 @@ def make_splits(options: argparse.Namespace) -> dict[str, list[dict[str, str]]]:
     totals = list(accumulate(map(len, tokenize(pool, tokenizer, text)["input_ids"])))
     if totals[-1] < options.tokens:
         raise InputError(f"The training rows hold {totals[-1]:,} tokens. Lower --tokens.")
-    # A row that tokenising drops is missing from the totals, so as many rows are added to make up for any.
-    count = int(np.searchsorted(totals, options.tokens)) + 1 + len(pool) - len(totals)
+
+    def holding(tokens: int) -> list[dict[str, str]]:
+        # A row that tokenising drops is missing from the totals, so as many rows are added to make up for any.
+        return rows[held : held + int(np.searchsorted(totals, tokens)) + 1 + len(pool) - len(totals)]
+
     return {
         "test": rows[: options.test_rows],
         "validation": rows[options.test_rows : held],
-        "train": rows[held : held + count],
+        "train": holding(options.tokens),
+        "tuning": holding(min(options.tuning_tokens, options.tokens)),
         "few": rows[held : held + options.few_rows],
     }
 
@@ -153,7 +160,10 @@ class Study:
                     if judge == "test":
                         raise
                     return {"nll": float("inf")}
-            held_out, (run,) = measure(folder), read_runs([str(folder)])
+            if judge == "validation":
+                return {"nll": json.loads((folder / "all_results.json").read_bytes())["eval_loss"]}
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=BF16):
+                held_out, (run,) = measure(folder), read_runs([str(folder)])
             return {
                 "nll": held_out.scores["loss"].mean,
                 "nll_by_row": held_out.scores["loss"].values.tolist(),
@@ -162,16 +172,13 @@ class Study:
             }
 
         record = self.job(recipe, work)
-        folder = Path(record["folder"])
-        for checkpoint in folder.glob("checkpoint-*"):
-            shutil.rmtree(checkpoint)
-        for weights in [] if keep else folder.glob("*.safetensors"):
+        for weights in [] if keep else Path(record["folder"]).glob("*.safetensors"):
             weights.unlink()
         return record
 
     def evaluate(self, model: str, benchmark: str) -> Result:
-        settings = {"tasks": [benchmark], "limit": self.options.limit or QUESTIONS[benchmark], "dtype": "float32"}
-        settings |= {"data_dir": str(Path(self.options.data_dir).resolve())}
+        settings = {"tasks": [benchmark], "limit": self.options.limit or QUESTIONS[benchmark]}
+        settings |= {"data_dir": str(Path(self.options.data_dir).resolve()), "dtype": "bfloat16" if BF16 else "float32"}
 
         def work(folder: Path) -> Record:
             (result,) = Evaluator(model, EvaluationOptions(**settings, output_dir=str(folder))).run()
@@ -182,7 +189,7 @@ class Study:
 
 def tune(study: Study, objective: str) -> tuple[Settings, str]:
     def nll(settings: Settings) -> float:
-        return float(study.train(settings | {"seed": TUNING_SEED}, judge="validation")["nll"])
+        return float(study.train(settings | {"seed": TUNING_SEED}, rows="tuning", judge="validation")["nll"])
 
     best, rows = COMMON | START[objective], []
     for key, values in ALTERNATIVES[objective].items():
@@ -263,10 +270,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     number = partial(parser.add_argument, type=int)
     number("--max_jobs", help="stop after so many new trainings or evaluations; 0 only prints what is done")
     number("--tokens", default=150_000, help="a run trains on at least so many; default: %(default)s")
-    number("--validation_rows", default=150)
-    number("--test_rows", default=300)
-    number("--few_rows", default=300, help="for the runs of several epochs")
-    number("--epochs", default=4, help="for the runs on few rows")
+    number("--tuning_tokens", default=25_000, help="the same for a trial; default: %(default)s")
+    number("--validation_rows", default=80)
+    number("--test_rows", default=200)
+    number("--few_rows", default=200, help="for the runs of several epochs")
+    number("--epochs", default=3, help="for the runs on few rows")
     number("--limit", help="questions of each subject or task, for a trial of the script")
     done = []
     try:
