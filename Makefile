@@ -26,5 +26,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev,deepspeed,eval,graph,quantize,vision]"
+	$(BIN)/python -m pip install -e ".[dev,deepspeed,eval,quantize]"
 	touch $@ .venv/base

@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from scl_hf import mis, nbody, segmentation  # noqa: F401
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.training.config import SCLModelConfig
@@ -21,17 +20,6 @@ _ON_FIRST_USE = {
     "SCLTrainer": "training.trainer",
     "SCLTrainingArguments": "training.arguments",
     "Task": "training.task",
-    "TCSSLDataCollator": "tcssl.collator",
-    "TCSSLTracker": "tcssl.tracker",
-    "TCSSLSampler": "tcssl.sampler",
-    "TCSSLTrainer": "tcssl.trainer",
-    "TCSSLTrainingArguments": "tcssl.arguments",
-    "MISConfig": "mis",
-    "SCLForIndependentSet": "mis",
-    "NBodyConfig": "nbody",
-    "SCLForNBody": "nbody",
-    "SegmentationConfig": "segmentation",
-    "SCLForSemanticSegmentation": "segmentation",
 }
 
 

@@ -22,13 +22,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TASK = "causal_lm"
 # By name, so that a task's dependencies are imported only when it is used.
-TASKS = {
-    "causal_lm": "scl_hf.lm.task:CausalLMTask",
-    "segmentation": "scl_hf.segmentation.task:SegmentationTask",
-    "nbody": "scl_hf.nbody.task:NBodyTask",
-    "mis": "scl_hf.mis.task:IndependentSetTask",
-    "tcssl": "scl_hf.tcssl.task:TCSSLTask",
-}
+TASKS = {"causal_lm": "scl_hf.lm.task:CausalLMTask"}
 
 Scores = dict[str, dict[str, float]]
 """A table: the name of each row, such as "5 steps", with its metrics."""
@@ -161,10 +155,6 @@ class Task(Protocol):
     def diagnose(self, model: Any, batches: Iterable[Mapping[str, Tensor]]) -> dict[str, dict[int, dict[str, float]]]:
         """Metrics for reports: under "hinted" by the time of a true hint, and under "steps" by denoising steps."""
         return diagnose(model, batches, self.metrics) if isinstance(model, SCLModel) else {}
-
-    def figures(self, folder: Path) -> Iterator[tuple[str, str, str, Any]]:
-        """More plots of the run in `folder` for reports: a file name, a title, a caption and a matplotlib figure."""
-        return iter(())
 
     def showcase(self, model: Any, processor: Any, options: Any) -> Iterator[str]:
         """Text to show once a recipe has finished."""

@@ -1,1 +1,0 @@
-"""Predicting where charged particles will be."""

@@ -1,1 +1,0 @@
-"""Time-consistent semi-supervised image classification."""
