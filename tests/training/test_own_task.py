@@ -12,6 +12,8 @@ from torch import nn
 from scl_hf import SCLModel, SCLModelConfig, SCLTrainer, Task
 from scl_hf.cli.main import main
 from scl_hf.core import CategoricalNoise, GaussianNoise, time_embedding
+from scl_hf.errors import InputError
+from scl_hf.evaluation.report.held_out import measure
 from tests import tiny
 
 
@@ -143,6 +145,9 @@ def test_a_task_inside_a_models_folder_is_not_imported(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(SystemExit, match="in the model's folder"):
         main(["evaluate", str(folder)])
+    (folder / "_run.json").write_text('{"finished": true}')
+    with pytest.raises(InputError, match="in the model's folder"):
+        measure(folder)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from torch import Tensor
 from scl_hf.data.hashing import hash_values
 from scl_hf.errors import InputError
 from scl_hf.evaluation.intervals import Sample, jackknife
+from scl_hf.evaluation.trained import stored_keys
 from scl_hf.training.adapters import load_adapter
 from scl_hf.training.collation import content_key
 from scl_hf.training.config import settings_of
@@ -43,6 +44,7 @@ def measure(folder: Path, limit: int | None = None) -> HeldOut:
     """Score the model in `folder` on the first `limit` held-out examples."""
     if not is_finished(folder):
         raise InputError("The run is not finished.")
+    stored_keys(str(folder))  # refuses a task whose code lies in the folder
     recipe = load_recipe(str(folder / RECIPE), _FOR_INFERENCE)
     task, options, args = recipe.task, recipe.options, recipe.args
     args.model_init_kwargs = None  # the folder may be someone else's, so it cannot ask for remote code or pickles
