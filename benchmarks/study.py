@@ -53,7 +53,6 @@ COMMON = {
     "learning_rate": 1e-4,
     "lr_scheduler_type": "cosine",
     "warmup_steps": 0.05,
-    "attn_implementation": "eager" if DEVICE.type == "cpu" else "sdpa",
     "save_strategy": "no",
     "disable_tqdm": True,
 }

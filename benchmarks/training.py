@@ -41,12 +41,11 @@ from scl_hf.training.hardware import default_device, has_fast_bf16
 DEVICE = default_device()
 OURS, TRL_DEFAULTS = "SCL", "TRL, defaults"
 NO_RECOMPUTING = {"activation_checkpointing": False}
-EAGER = {"attn_implementation": "eager"}  # in bf16 on a CPU, faster than sdpa
+EAGER = {"attn_implementation": "eager"}  # in bf16 on a CPU, faster than stock sdpa
 # Name: library, rows a forward pass (None for the whole step), options. The fastest peer counts as the best tuning.
 SIDES: dict[str, tuple[str, int | None, dict[str, Any]]] = {
     OURS: ("scl", None, {}),
-    "SCL, eager": ("scl", None, EAGER),
-    "SCL, eager, compiled": ("scl", None, {"torch_compile": True, **EAGER}),
+    "SCL, compiled": ("scl", None, {"torch_compile": True}),
     "ours, supervised": ("scl", None, {"objective": "supervised"}),
     TRL_DEFAULTS: ("trl", None, {}),
     "TRL, one row a pass, eager": ("trl", 1, NO_RECOMPUTING | EAGER),
@@ -156,7 +155,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=16, help="rows a step, an even number")
     parser.add_argument("--warmup", type=int, default=2, help="steps that are not timed, at least 1")
-    parser.add_argument("--steps", type=int, default=3, help="steps that are timed")
+    parser.add_argument("--steps", type=int, default=6, help="steps that are timed")
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES))
     options = parser.parse_args()
 

@@ -24,9 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     task = open_task(arguments.model)
     if task is None:
-        raise InputError(
-            f"{arguments.model} has no task that predicts for files. For text, use `scl generate`."
-        )
+        raise InputError(f"{arguments.model} has no task that predicts for files. For text, use `scl generate`.")
     words = vars(_parser(task.prediction_options).parse_intermixed_args(arguments.words))
     inputs = [str(Path(name).expanduser()) for name in words.pop("inputs")]
     output_dir = Path(words.pop("output_dir")).expanduser()

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from scl_hf.errors import InputError
 from scl_hf.lm.prefixes import Prefixes, shared_prefixes
+from scl_hf.lm.short_attention import short_attention
 from scl_hf.training.model import IGNORE
 
 QUERY_BLOCK = 512  # queries at a time, where attention needs an explicit mask
@@ -114,7 +115,8 @@ def _attention(
         output, _ = _attention(name, module, query, key, value, None, replace(documents, prefixes=None), **kwargs)
         return output.index_select(1, prefixes.distinct), None
     window = kwargs.get("sliding_window")
-    if name == "sdpa" and _has_varlen_kernel(value) and not kwargs.get("dropout"):
+    plain = name == "sdpa" and not kwargs.get("dropout") and kwargs.get("softcap") is None
+    if plain and _has_varlen_kernel(value):
         return _varlen(query, key, value, documents, kwargs.get("scaling"), window), None
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -124,7 +126,9 @@ def _attention(
     outputs = []
     for q, k, v in zip(*(x.split(documents.lengths, dim=2) for x in (query, key, value)), strict=True):
         length = q.shape[2]
-        if name == "sdpa" and length <= (window or length):
+        if plain and v.is_cpu and v.dtype == torch.bfloat16 and length <= min(QUERY_BLOCK, window or length):
+            outputs.append(short_attention(q, k, v, kwargs.get("scaling")))
+        elif name == "sdpa" and length <= (window or length):
             outputs.append(attend(q, k, v, None))
         else:
             outputs += _in_blocks(attend, q, k, v, window or length)

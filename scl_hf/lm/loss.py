@@ -55,12 +55,14 @@ class _CrossEntropy(torch.autograd.Function):
         # Rows are padded to an odd multiple of 64. With the round sizes of real vocabularies they collide in the cache.
         vocabulary = len(w)
         buffer = z.new_empty(max(rows.stop - rows.start for rows in chunks), 64 * (-(-vocabulary // 64) | 1))
+        wide_buffer = buffer if product == wide else torch.empty_like(buffer, dtype=wide)
 
         with torch.autocast(z.device.type, enabled=False):
             for rows in chunks:
                 label = labels[rows, None]
-                torch.mm(z[rows], w.T, out=buffer[: len(label), :vocabulary])
-                logits = soft_cap(buffer[: len(label)].to(wide), cap)
+                narrow = buffer[: len(label)]
+                torch.mm(z[rows], w.T, out=narrow[:, :vocabulary])
+                logits = soft_cap(wide_buffer[: len(label)].copy_(narrow), cap)
                 slope = None if cap is None else 1 - (logits / cap) ** 2
                 logits[:, vocabulary:] = -torch.inf
                 (top, best), picked = logits.max(1, keepdim=True), logits.gather(1, label)
@@ -71,7 +73,7 @@ class _CrossEntropy(torch.autograd.Function):
                 if grad_hidden is None:
                     continue
                 grad = probabilities.scatter_add_(1, label, torch.full_like(picked, -1))
-                grad = (grad if slope is None else grad.mul_(slope)).to(product)[:, :vocabulary]
+                grad = narrow.copy_(grad if slope is None else grad.mul_(slope))[:, :vocabulary]
                 torch.mm(grad, w, out=grad_hidden[rows])
                 if grad_weight is not None and product == wide:
                     grad_weight.addmm_(grad.T, z[rows])

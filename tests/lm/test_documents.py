@@ -9,6 +9,7 @@ from scl_hf import SCLForCausalLM
 from scl_hf.lm import documents
 from scl_hf.lm.config import ARCHITECTURES
 from scl_hf.lm.prefixes import shared_prefixes
+from scl_hf.lm.short_attention import short_attention
 from tests import tiny
 
 LENGTHS = (11, 1, 8)
@@ -59,6 +60,31 @@ def test_tokens_are_merged_exactly_when_all_up_to_them_is_equal(texts):
     else:
         assert [beginnings[place] for place in prefixes.distinct[prefixes.source]] == beginnings
         assert len(prefixes.distinct) == len(set(beginnings))
+
+
+@pytest.mark.parametrize("key_bias", [0, 100])
+@pytest.mark.parametrize(("groups", "length"), [(6, 1), (2, 9), (1, 70)])
+def test_short_attention_in_bf16_is_close_to_pytorchs_in_float64(groups, length, key_bias):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, grad = (torch.randn(1, heads, length, 16, generator=generator) for heads in (6, groups, groups, 6))
+    q, k, v = inputs = q.requires_grad_(), (k + key_bias).requires_grad_(), v.bfloat16().requires_grad_()
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), is_causal=True, scale=0.3, enable_gqa=True
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        output = short_attention(q, k, v, 0.3).transpose(1, 2)
+    results = [(x, *torch.autograd.grad(x, inputs, grad.to(x.dtype))) for x in (output, exact)]
+    for ours, expected in zip(*results, strict=True):
+        assert (ours - expected).norm() <= 0.01 * expected.norm() + 1e-6
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_documents_stay_apart_in_bf16(architecture):
+    model = tiny.model(architecture, initializer_range=0.05)
+    expected = one_at_a_time(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        packed = model(input_ids=IDS, position_ids=POSITIONS).logits
+    assert (packed - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_documents_first_token_is_not_predicted_from_the_document_before():
