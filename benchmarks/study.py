@@ -166,6 +166,7 @@ class Study:
             return {
                 "nll": held_out.scores["loss"].mean,
                 "nll_by_row": held_out.scores["loss"].values.tolist(),
+                "first_step_nll": held_out.curves["steps"][1]["loss"],
                 "accuracy": {steps: values["accuracy"] for steps, values in held_out.curves["steps"].items()},
                 "nll_by_epoch": {round(log["epoch"]): log["eval_loss"] for log in run.history if "eval_loss" in log},
             }
@@ -239,12 +240,14 @@ def tables(study: Study) -> Iterator[str]:
     main = {objective: [train(objective, seed) for seed in SEEDS] for objective in chosen}
     change = np.divide(*(np.mean([record["nll"] for record in main[name]]) for name in ("scl", "supervised"))) - 1
     yield f"At equal tokens (± is the standard deviation over seeds)\n\n{figures(main)}\n\n{against_first(main)}"
-    yield f"SCL changes the test NLL by {change:+.2%}. The requirement is at most 0%, and the target -1%."
+    by_seed = ", ".join(f"{scl['nll'] / control['nll'] - 1:+.2%}" for control, scl in zip(*main.values(), strict=True))
+    yield f"SCL changes the test NLL by {change:+.2%}; by seed, {by_seed}. The intervals cover rows, not seeds."
 
     single = {objective: records[:1] for objective, records in main.items()}
-    single["scl, the paper's settings"] = [train("scl", **PAPER)]
+    single["scl, the paper's settings"] = [paper := train("scl", **PAPER)]
     single["the head with no hints"] = [train("scl", hint_dropout=1.0)]
     yield f"Single runs\n\n{figures(single)}\n\n{against_first(single)}"
+    yield f"The paper's settings never train the zero hint. From noise, their NLL is {paper['first_step_nll']:.4f}."
 
     repeat = {"seed": SEEDS[0], "num_train_epochs": options.epochs, "eval_strategy": "epoch", "eval_on_start": True}
     few = {objective: [study.train(settings | repeat, rows="few")] for objective, settings in chosen.items()}

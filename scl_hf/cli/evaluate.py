@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "scl evaluate MODEL [--key value ...]"
     parser.epilog = (
         "A model that is no language model takes --output_dir, --limit, --batch_size, several --denoising_steps, "
         "--split, its task's own keys, and the data keys of its recipe, such as --dataset_name."
@@ -79,6 +80,8 @@ def _run_task(task: "Task", arguments: argparse.Namespace) -> None:
 
 
 def _run_benchmarks(arguments: argparse.Namespace) -> None:
+    if arguments.keys and arguments.tasks and not arguments.keys[0].startswith("-"):
+        raise InputError(f"Put commas between the tasks: --tasks {','.join([*arguments.tasks, arguments.keys[0]])}")
     if arguments.keys:
         raise InputError(f"{arguments.keys[0]} is no option for a language model. `scl evaluate --help` lists them.")
     options = options_of(arguments)

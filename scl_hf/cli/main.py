@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import transformers
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
+from safetensors import SafetensorError
 
 from scl_hf.cli import evaluate, export, generate, predict, report, train
 from scl_hf.errors import DivergenceError, InputError
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         COMMANDS[arguments.command].run(arguments)
     except (InputError, DivergenceError, ImportError, OSError, HfHubHTTPError) as error:
         sys.exit(f"scl: {_one_line(error)}")
+    except SafetensorError as error:
+        sys.exit(f"scl: The model's weights are damaged or incomplete ({error}). Copy or download them again.")
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import fields
 from pathlib import Path
-from typing import get_origin, get_type_hints
+from typing import get_args, get_origin, get_type_hints
 
 from scl_hf.errors import InputError
 
@@ -48,7 +48,7 @@ def _parser(options: type) -> argparse.ArgumentParser:
         if kind in (bool, bool | None):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
-            listed = list in map(get_origin, (kind, *getattr(kind, "__args__", ())))
+            listed = any(get_origin(part) is list for part in (kind, *get_args(kind)))
             default = "" if field.default is None or listed else f" Default: {field.default}."
             parser.add_argument(flag, nargs="+" if listed else None, help=text + default)
     return parser

@@ -101,6 +101,14 @@ def test_a_run_whose_data_has_changed_gets_a_note_in_place_of_scores(train, tmp_
     assert "The data has changed" in Page(report.path.read_text()).text
 
 
+def test_damaged_weights_are_named_and_do_not_stop_a_report(train, tmp_path, undrawn):
+    run = train("run", "--max_steps=1")
+    os.truncate(run / "model.safetensors", 1000)
+    assert "weights are damaged" in write_report([str(run)], tmp_path / "report", 500).notes[0]
+    with pytest.raises(SystemExit, match="weights are damaged"):
+        main(["generate", str(run), "--prompt", "Hello"])
+
+
 def test_results_of_earlier_weights_are_left_out(scl_folder, tmp_path, undrawn):
     run = Path(shutil.copytree(scl_folder, tmp_path / "run"))
     exams.result("old", [0, 0], weight_files_hash=weight_files_hash(run)).save(run / "_evaluation")
@@ -155,7 +163,7 @@ def test_a_report_replaces_an_earlier_one_but_no_file_of_the_users(tmp_path, mon
     assert (tmp_path / "loss.png").read_text() == "mine"
 
 
-@pytest.mark.parametrize(("state", "message"), [(None, "no trainer_state.json and no results"), ("{", "is damaged")])
+@pytest.mark.parametrize(("state", "message"), [(None, "no logged steps and no results"), ("{", "is damaged")])
 def test_a_folder_that_is_no_run_is_refused(tmp_path, state, message):
     if state:
         (tmp_path / "trainer_state.json").write_text(state)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
+from safetensors import SafetensorError
 
 from scl_hf.errors import InputError
 from scl_hf.evaluation.comparison import COLUMNS
@@ -71,6 +72,9 @@ def _measure(run: Run, limit: int) -> None:
     logger.info("Running %s on its held-out examples", printable(run.label))
     try:
         run.held_out = measure(run.folder, limit)
-    except (InputError, OSError) as error:  # the logged curves need neither the data nor the weights
-        reason = " ".join(without_home(word) for word in str(error).split())
+    except (InputError, OSError, SafetensorError) as error:  # the logged curves need neither data nor weights
+        reason = f"The weights are damaged: {error}" if isinstance(error, SafetensorError) else str(error)
+        if isinstance(error, OSError):
+            reason += " If the recipe names its model or data by a relative path, run this where you trained."
+        reason = " ".join(map(without_home, reason.split()))
         run.notes.append(f"No held-out scores, hinted curves or curves by steps. {reason}")

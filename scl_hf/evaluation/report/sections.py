@@ -44,7 +44,10 @@ def benchmark_sections(runs: Sequence[Run]) -> list[Section]:
     groups: dict[tuple[str, str], dict[str, tuple[str, Result]]] = defaultdict(dict)
     for run in runs:
         for name, result in sorted(run.results, key=lambda item: (item[0], item[1].provenance.denoising_steps)):
-            groups[result.benchmark, result.questions_hash].setdefault(result.provenance.model_hash, (name, result))
+            group = groups[result.benchmark, result.questions_hash]
+            shown, _ = group.setdefault(result.provenance.model_hash, (name, result))
+            if shown != name:
+                run.notes.append(f"On {result.benchmark}, {name} is the same model as {shown}, and is shown once.")
     sections = []
     for _, group in sorted(groups.items()):
         results = _told_apart(list(group.values()))
