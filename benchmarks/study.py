@@ -78,6 +78,12 @@ ALTERNATIVES: dict[str, dict[str, tuple[float, ...]]] = {
         "hint_norm": (12.0, 48.0),
     },
 }
+# A second round on longer runs, where the head has time to learn its hints and lower rates have time to pay.
+# SCL takes the rates that the control's finer grid has chosen, so that no difference comes from the grid.
+FINALISTS: dict[str, tuple[dict[str, float], ...]] = {
+    "supervised": ({}, {"learning_rate": 5e-5}, {"learning_rate": 3e-5}),
+    "scl": ({}, {"hint_dropout": 0.9}, {"hint_dropout": 0.5, "consistency_weight": 32.0}),
+}
 # The paper gives no value for the consistency weight, so these keep the chosen one.
 PAPER = {"hint_dropout": 0.0, "label_passes": 2, "start_from_noise": True, "denoising_steps": 5}
 QUESTIONS = {"crass": None, "mmlu": 20, "bbh": 20}  # of each subject or task
@@ -101,7 +107,7 @@ def distinct_rows(data_dir: str) -> list[dict[str, str]]:
 
 
 def make_splits(options: argparse.Namespace) -> dict[str, list[dict[str, str]]]:
-    """Disjoint test, validation and training rows. "tuning" and "few" are beginnings of the training rows."""
+    """Disjoint test, validation and training rows. The other splits are beginnings of the training rows."""
     tokenizer, text = AutoTokenizer.from_pretrained(options.model), TextOptions(max_length=COMMON["max_length"])
     rows = distinct_rows(options.data_dir)
     held = options.test_rows + options.validation_rows
@@ -120,6 +126,7 @@ def make_splits(options: argparse.Namespace) -> dict[str, list[dict[str, str]]]:
         "validation": rows[options.test_rows : held],
         "train": holding(options.tokens),
         "tuning": holding(min(options.tuning_tokens, options.tokens)),
+        "final": holding(min(options.final_tokens, options.tokens)),
         "few": rows[held : held + options.few_rows],
     }
 
@@ -187,16 +194,28 @@ class Study:
         return Result.load(Path(self.job({"model": model, **settings}, work)["result"]))
 
 
-def tune(study: Study, objective: str) -> tuple[Settings, str]:
-    def nll(settings: Settings) -> float:
-        return float(study.train(settings | {"seed": TUNING_SEED}, rows="tuning", judge="validation")["nll"])
+def trial(study: Study, settings: Settings, rows: str) -> float:
+    return float(study.train(settings | {"seed": TUNING_SEED}, rows=rows, judge="validation")["nll"])
 
+
+def first_round(study: Study, objective: str) -> tuple[Settings, str]:
     best, rows = COMMON | START[objective], []
     for key, values in ALTERNATIVES[objective].items():
-        trials = {value: nll(best | {key: value}) for value in (best[key], *values)}
+        trials = {value: trial(study, best | {key: value}, "tuning") for value in (best[key], *values)}
         best[key] = min(trials, key=trials.__getitem__)
         rows += [(key, value, f"{trials[value]:.4f}", "yes" * (value == best[key])) for value in sorted(trials)]
-    return best, f"Tuning {objective}\n\n{table(('key', 'value', 'validation NLL', 'chosen'), rows)}"
+    return best, f"First round, {objective}\n\n{table(('key', 'value', 'validation NLL', 'chosen'), rows)}"
+
+
+def second_round(study: Study, objective: str, start: Settings) -> tuple[Settings, str]:
+    finalists = [start | changes for changes in FINALISTS[objective]]
+    scores = [trial(study, settings, "final") for settings in finalists]
+    keys, best = list(ALTERNATIVES[objective]), finalists[int(np.argmin(scores))]
+    rows = [
+        (*map(settings.get, keys), f"{score:.4f}", "yes" * (settings is best))
+        for settings, score in zip(finalists, scores, strict=True)
+    ]
+    return best, f"Second round, {objective}\n\n{table((*keys, 'validation NLL', 'chosen'), rows)}"
 
 
 def mean_and_spread(values: Sequence[float | None]) -> str:
@@ -230,8 +249,13 @@ def tables(study: Study) -> Iterator[str]:
     sizes = ", ".join(f"{len(rows)} {name}" for name, rows in study.splits.items())
     yield f"{options.model}, at least {options.tokens:,} tokens a run. Rows: {sizes}."
     for objective in START:
-        chosen[objective], text = tune(study, objective)
+        chosen[objective], text = first_round(study, objective)
         yield text
+    for objective in ("scl", "supervised"):
+        rate = {"learning_rate": chosen["supervised"]["learning_rate"]}
+        chosen[objective], text = second_round(study, objective, chosen[objective] | rate)
+        yield text
+    chosen["scl"]["learning_rate"] = chosen["supervised"]["learning_rate"]
 
     def train(objective: str, seed: int = SEEDS[0], **changes: Any) -> Record:
         pair = seed == SEEDS[0] and not changes  # the models that are scored on the benchmarks
@@ -272,7 +296,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     number = partial(parser.add_argument, type=int)
     number("--max_jobs", help="stop after so many new trainings or evaluations; 0 only prints what is done")
     number("--tokens", default=150_000, help="a run trains on at least so many; default: %(default)s")
-    number("--tuning_tokens", default=25_000, help="the same for a trial; default: %(default)s")
+    number("--tuning_tokens", default=25_000, help="the same for a first-round trial; default: %(default)s")
+    number("--final_tokens", default=60_000, help="the same for a second-round trial; default: %(default)s")
     number("--validation_rows", default=80)
     number("--test_rows", default=200)
     number("--few_rows", default=200, help="for the runs of several epochs")

@@ -163,7 +163,7 @@ def test_a_report_replaces_an_earlier_one_but_no_file_of_the_users(tmp_path, mon
     assert (tmp_path / "loss.png").read_text() == "mine"
 
 
-@pytest.mark.parametrize(("state", "message"), [(None, "no logged steps and no results"), ("{", "is damaged")])
+@pytest.mark.parametrize(("state", "message"), [(None, "no log and no results"), ("{", "is damaged")])
 def test_a_folder_that_is_no_run_is_refused(tmp_path, state, message):
     if state:
         (tmp_path / "trainer_state.json").write_text(state)

@@ -55,9 +55,7 @@ def _read_run(folder: Path, label: str) -> Run:
         if len(current) < len(own):
             run.notes.append("Benchmark results of other weights are left out. Run `scl evaluate` on it again.")
     if not (run.history or run.results or own):
-        raise InputError(
-            f"{folder} has no logged steps and no results. Give a folder of `scl train` or `scl evaluate`."
-        )
+        raise InputError(f"{folder} has no log and no results. Give a folder of `scl train` or `scl evaluate`.")
     return run
 
 
