@@ -44,6 +44,7 @@ class SCLConfig(SCLModelConfig):
 
     text_config: Any = None
     has_head: bool = True
+    consistency_weight: float = 32.0  # chosen on the validation split of benchmarks/study.py
     hint_norm: float = 24.0  # the length of a label's embedding, which sets how much a hint reveals
     tie_word_embeddings: bool = False
     # The model that training started from. An adapter loads its frozen weights from there.

@@ -37,7 +37,9 @@ class SCLTrainingArguments(TextOptions, TrainingArguments):
     label_weight: float | None = option(
         None, "Lambda 1, the weight of each of the two label losses. A new model has 1."
     )
-    consistency_weight: float | None = option(None, "Lambda 2, the weight of the consistency loss. A new model has 1.")
+    consistency_weight: float | None = option(
+        None, "Lambda 2, the weight of the consistency loss. A new language model has 32."
+    )
     hint_dropout: float | None = option(None, "The chance that a hint is withheld. A new model has 0.5.")
     label_passes: int | None = option(None, "1 scores one prediction and doubles it; 2 scores both, as in the paper.")
     noise_schedule: str | None = option(None, "linear or cosine.")
