@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 
@@ -13,6 +14,14 @@ from tests import tiny  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A command that ran before has set a level and a handler."""
+    logger = logging.getLogger("scl_hf")
+    logger.setLevel(logging.NOTSET)
+    logger.handlers = []
 
 
 @pytest.fixture(scope="session")

@@ -38,3 +38,6 @@ def recording_train(self, *args, **kwargs):
 
 SCLTrainer.train = recording_train
 main(sys.argv[1:])
+# The engine keeps gloo's threads alive, and one that still frees a tensor while Python shuts down aborts the process.
+sys.stdout.flush()
+os._exit(0)

@@ -190,12 +190,12 @@ def test_a_sharding_launcher_is_refused(evaluate, scl_folder, monkeypatch):
         evaluate(scl_folder, "crass")
 
 
-def test_a_missing_lm_eval_names_the_extra(monkeypatch):
+def test_a_missing_lm_eval_names_the_extra(scl_folder, monkeypatch):
     importlib.import_module("scl_hf.evaluation.evaluator")
     monkeypatch.delitem(sys.modules, "scl_hf.evaluation.evaluator")
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(SystemExit, match=r'pip install "\.\[eval\]"'):
-        main(["evaluate", "model"])
+        main(["evaluate", scl_folder])
 
 
 def test_a_result_survives_saving_and_a_newer_or_damaged_one_is_refused(tmp_path):
