@@ -251,8 +251,8 @@ def tables(study: Study) -> Iterator[str]:
     for objective in START:
         chosen[objective], text = first_round(study, objective)
         yield text
-    for objective in ("scl", "supervised"):
-        rate = {"learning_rate": chosen["supervised"]["learning_rate"]}
+    rate = {"learning_rate": chosen["supervised"]["learning_rate"]}
+    for objective in START:
         chosen[objective], text = second_round(study, objective, chosen[objective] | rate)
         yield text
     chosen["scl"]["learning_rate"] = chosen["supervised"]["learning_rate"]

@@ -4,7 +4,6 @@ import argparse
 import textwrap
 from dataclasses import fields
 
-from scl_hf.errors import InputError
 from scl_hf.training.shipped import shipped_recipes
 
 
@@ -51,10 +50,7 @@ def _help() -> str:
         return [field.name for group in groups for field in fields(group)]
 
     def own_keys(name: str) -> list[str]:
-        try:
-            task = get_task(name)
-        except InputError as error:  # its extra is missing
-            return [str(error)]
+        task = get_task(name)
         return [key for key in names(task.options, task.arguments_class()) if key not in names(SCLTrainingArguments)]
 
     stock = names(TrainingArguments)
