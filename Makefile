@@ -26,5 +26,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev,deepspeed,eval,quantize]"
+	$(BIN)/python -m pip install -e ".[dev,deepspeed,eval,graph,quantize,vision]"
 	touch $@ .venv/base

@@ -5,21 +5,56 @@ from typing import TYPE_CHECKING, Any
 
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.model import SCLForCausalLM
+from scl_hf.mis import IndependentSetConfig, SCLForIndependentSet
+from scl_hf.nbody import NBodyConfig, SCLForNBody
+from scl_hf.segmentation import SCLForSemanticSegmentation, SegmentationConfig
+from scl_hf.tcssl import WideResNetConfig, WideResNetForImageClassification
 from scl_hf.training.config import SCLModelConfig
 from scl_hf.training.model import SCLModel
 
 if TYPE_CHECKING:
+    from scl_hf.tcssl.arguments import TCSSLTrainingArguments
+    from scl_hf.tcssl.collator import TCSSLDataCollator
+    from scl_hf.tcssl.sampler import TimeConsistencySampler
+    from scl_hf.tcssl.tracker import TimeConsistencyTracker
+    from scl_hf.tcssl.trainer import TCSSLTrainer
     from scl_hf.training.arguments import SCLTrainingArguments
     from scl_hf.training.task import Task
     from scl_hf.training.trainer import SCLTrainer
 
-__all__ = ["SCLConfig", "SCLForCausalLM", "SCLModel", "SCLModelConfig", "SCLTrainer", "SCLTrainingArguments", "Task"]
+__all__ = [
+    "IndependentSetConfig",
+    "NBodyConfig",
+    "SCLConfig",
+    "SCLForCausalLM",
+    "SCLForIndependentSet",
+    "SCLForNBody",
+    "SCLForSemanticSegmentation",
+    "SCLModel",
+    "SCLModelConfig",
+    "SCLTrainer",
+    "SCLTrainingArguments",
+    "SegmentationConfig",
+    "TCSSLDataCollator",
+    "TCSSLTrainer",
+    "TCSSLTrainingArguments",
+    "Task",
+    "TimeConsistencySampler",
+    "TimeConsistencyTracker",
+    "WideResNetConfig",
+    "WideResNetForImageClassification",
+]
 
 # The models load now, which registers them with the Auto classes. Serving one needs none of these.
 _ON_FIRST_USE = {
     "SCLTrainer": "training.trainer",
     "SCLTrainingArguments": "training.arguments",
+    "TCSSLDataCollator": "tcssl.collator",
+    "TCSSLTrainer": "tcssl.trainer",
+    "TCSSLTrainingArguments": "tcssl.arguments",
     "Task": "training.task",
+    "TimeConsistencySampler": "tcssl.sampler",
+    "TimeConsistencyTracker": "tcssl.tracker",
 }
 
 

@@ -1,6 +1,7 @@
 import logging
 import os
 import tempfile
+import threading
 
 _CACHE = tempfile.TemporaryDirectory(prefix="scl-tests-")
 os.environ["HF_DATASETS_CACHE"] = _CACHE.name  # before `datasets` is imported
@@ -11,6 +12,7 @@ import yaml  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from tests import tiny  # noqa: E402
+from tests.hub import Hub  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -47,3 +49,14 @@ def recipe(tmp_path, backbone_folder):
     }
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(values))
     return str(tmp_path / "recipe.yaml")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        ours = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_XET": "1"}
+        server.environment = inherited | ours | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        yield server
+        server.shutdown()

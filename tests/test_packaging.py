@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["deepspeed", "bitsandbytes", "lm_eval", "trl"]))
+sys.modules.update(dict.fromkeys(["chszlablib", "timm", "torchvision"]))
 import scl_hf.cli.main
 assert scl_hf.__file__.startswith(sys.argv[1])
 scl_hf.cli.main.main(sys.argv[2:])

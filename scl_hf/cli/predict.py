@@ -1,4 +1,4 @@
-"""Predict for files with a model of your own task."""
+"""Predict for images, graphs or particles in files."""
 
 import argparse
 from dataclasses import fields

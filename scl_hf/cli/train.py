@@ -44,13 +44,12 @@ def _help() -> str:
 
     from scl_hf.training.arguments import SCLTrainingArguments
     from scl_hf.training.recipe import PeftOptions, RunOptions
-    from scl_hf.training.task import TASKS, get_task
+    from scl_hf.training.task import Task, installed_tasks
 
     def names(*groups: type) -> list[str]:
         return [field.name for group in groups for field in fields(group)]
 
-    def own_keys(name: str) -> list[str]:
-        task = get_task(name)
+    def own_keys(task: Task) -> list[str]:
         return [key for key in names(task.options, task.arguments_class()) if key not in names(SCLTrainingArguments)]
 
     stock = names(TrainingArguments)
@@ -59,7 +58,7 @@ def _help() -> str:
         "Keys of every recipe": [
             key for key in names(RunOptions, SCLTrainingArguments, PeftOptions) if key not in stock
         ],
-        **{f"Keys of the task {name}": own_keys(name) for name in TASKS},
+        **{f"Keys of the task {name}": own_keys(task) for name, task in installed_tasks().items()},
         "Keys of TrainingArguments": stock,
     }
     listing = [

@@ -17,12 +17,17 @@ def code_version(folder: Path) -> str:
 
 
 def cached(key: Any, build: Callable[[Path], None]) -> Path:
-    """Return the folder for `key`. One process fills it with `build`; it appears complete or not at all."""
+    """As `kept`, for what is quick to make again from a user's files whenever the readers change."""
+    return kept(hash_values(code_version(Path(__file__).parent), key), build)
+
+
+def kept(name: str, build: Callable[[Path], None]) -> Path:
+    """Return the folder `name`. One process fills it with `build`; it appears complete or not at all."""
     from datasets import config
     from filelock import FileLock
 
     root = Path(config.HF_DATASETS_CACHE).expanduser() / "scl_hf"
-    folder = root / hash_values(code_version(Path(__file__).parent), key)
+    folder = root / name
     if folder.exists():
         return folder
     try:

@@ -25,7 +25,15 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev", "eval", "evaluation"},
     "test": {"test", "testing"},
 }
-_METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
+SPLIT_FOLDER = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
+_METADATA_FILES = {
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+    "state.json",
+    "config.json",
+    "id2label.json",
+}
 _UNREADABLE = {".xlsx", ".xls", ".ods", ".txt", ".arrow", ".zip", ".tar", ".zst", ".pkl"}
 _FORMATS = "JSON, JSON Lines, CSV, TSV or Parquet"
 
@@ -75,7 +83,7 @@ def _file_sources(files: list[Path]) -> list[Source]:
     return [FileSource(str(file), str(file), file_format(file.name)) for file in files]
 
 
-def _split_of(relative: Path) -> str:
+def split_of(relative: Path) -> str:
     """The innermost name that holds a split's word decides. A file with no such word is training data."""
     for part in reversed(relative.parts):
         words = {word.removesuffix("set").removesuffix("data") for word in re.findall("[a-z]+", part.lower())}
@@ -88,7 +96,7 @@ def _split_of(relative: Path) -> str:
 def _folder_splits(folder: Path) -> Splits:
     files: dict[str, list[Path]] = {}
     for file in _matching_files(str(folder)):
-        files.setdefault(_split_of(file.relative_to(folder)), []).append(file)
+        files.setdefault(split_of(file.relative_to(folder)), []).append(file)
     for split in sorted(files.keys() - {"train"}):
         names = textwrap.shorten(", ".join(str(file.relative_to(folder)) for file in files[split]), 300)
         logger.info("%s: the %s split, going by the names, is %s", folder, split, names)

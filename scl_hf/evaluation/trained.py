@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from transformers import CONFIG_MAPPING, MODEL_MAPPING, PreTrainedConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, MODEL_MAPPING, PreTrainedConfig
 from transformers.utils import cached_file
 
 from scl_hf.errors import InputError
@@ -41,4 +41,4 @@ def _task_by_config(model: str) -> str | None:
     if config is not None and issubclass(config, SCLModelConfig) and config in MODEL_MAPPING:
         name: str | None = MODEL_MAPPING[config].task
         return name
-    return None
+    return "tcssl" if config in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING else None

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from huggingface_hub import ModelCardData
 
-from scl_hf.training.config import SETTINGS
-
 if TYPE_CHECKING:
     from scl_hf.training.trainer import SCLTrainer
 
@@ -20,6 +18,7 @@ def model_card(trainer: "SCLTrainer", repo_id: str, datasets: list[str], metadat
     """Names and values that came from the user appear only inside code blocks, where they stay text."""
     model, args = trainer.scl_model, trainer.args
     own_metadata, usage = trainer.task.card(model, repo_id)
+    tag, method = trainer.task.method(model, args)
     base = getattr(model.config, "backbone_name", None)
     adapter = getattr(trainer.model, "active_peft_config", None)
     front = {
@@ -28,15 +27,12 @@ def model_card(trainer: "SCLTrainer", repo_id: str, datasets: list[str], metadat
         "datasets": [name for name in datasets if _on_hub(name)] or None,
         **own_metadata,
         **metadata,
-        "tags": ["scl-hf", model.config.objective, *metadata.get("tags", [])],
+        "tags": ["scl-hf", tag, *metadata.get("tags", [])],
     }
     origin = {"base model": base and _public(base), "data": [_public(name) for name in datasets]}
     arguments = args.to_dict()
     settings = {
-        **{
-            name: getattr(model.config, name)
-            for name in (SETTINGS if model.config.objective == "scl" else ["objective"])
-        },
+        **({"objective": tag} if tag == "supervised" else trainer.task.settings(model, args)),
         **{name: arguments[name] for name in SHOWN_ARGUMENTS},
         "examples_a_step": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
         "steps": trainer.state.global_step,
@@ -48,7 +44,6 @@ def model_card(trainer: "SCLTrainer", repo_id: str, datasets: list[str], metadat
         for name, value in (evaluations[-1] if evaluations else {}).items()
         if name.startswith("eval_") and not name.endswith(("_second", "_runtime", "_time"))
     }
-    method = "supervised consistency learning" if model.config.objective == "scl" else "plain supervised learning"
     parts = [
         f"---\n{ModelCardData(**front).to_yaml()}\n---",
         f"# {'An adapter' if adapter else 'A model'} trained with {method}",

@@ -1,7 +1,7 @@
 """Giving each example the key that fixes its noise."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +23,33 @@ def content_key(example: Any) -> int:
 
 
 @dataclass
+class Batch(Sequence[Any]):
+    """For a data set's `__getitems__` to return when it can cut a whole batch from its tensors.
+
+    Any collator can read it as a list of examples. The task's own takes `tensors`, and no example is ever made.
+    """
+
+    dataset: Any
+    indices: list[int]
+    tensors: dict[str, torch.Tensor]
+    noise_keys: torch.Tensor  # each example's `content_key`
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self.indices[index]
+        return [self.dataset[each] for each in chosen] if isinstance(index, slice) else self.dataset[chosen]
+
+
+@dataclass
 class KeyedCollator:
     """Adds `noise_keys`, one a row, that depend on the example alone. The trainer folds in the seed and the step."""
 
-    collate: Callable[[list[Any]], Any]
+    collate: Callable[[Any], Any]
 
-    def __call__(self, examples: list[Any]) -> dict[str, Any]:
+    def __call__(self, examples: Sequence[Any]) -> dict[str, Any]:
         batch = dict(self.collate(examples))
-        keys = torch.tensor([content_key(example) for example in examples])
+        keys = examples.noise_keys if isinstance(examples, Batch) else torch.tensor(list(map(content_key, examples)))
         joined = "labels" in batch and len(batch["labels"]) == 1  # a collator may lay all examples in one row
         return batch | {"noise_keys": keys.sum(0, keepdim=True) if joined else keys}

@@ -37,22 +37,13 @@ def settings_of(source: object) -> dict[str, Any]:
     return settings
 
 
-class SCLModelConfig(PreTrainedConfig):
-    """The base of every SCL model's config. `SCLTrainingArguments` explains the settings."""
+class StoredConfig(PreTrainedConfig):
+    """The base of the package's configs: a format version, and a stub for the Auto classes."""
 
-    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "totals"]
     # Auto class -> the name in `scl_hf` that it loads. The package's own models fill this in.
     remote_classes: ClassVar[dict[str, str]] = {}
 
     format_version: int = FORMAT_VERSION
-    objective: str = "scl"
-    label_weight: float = Objective.label_weight
-    consistency_weight: float = Objective.consistency_weight
-    hint_dropout: float = Objective.hint_dropout
-    label_passes: int = Objective.label_passes
-    noise_schedule: str = "linear"
-    denoising_steps: int = 1
-    start_from_noise: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -60,16 +51,7 @@ class SCLModelConfig(PreTrainedConfig):
                 f"This model is stored in format {self.format_version}, and this scl-hf reads formats up to "
                 f"{FORMAT_VERSION}. Upgrade scl-hf."
             )
-        settings_of(self)
         super().__post_init__(**kwargs)
-
-    def scl_objective(self) -> Objective:
-        return Objective(
-            label_weight=self.label_weight,
-            consistency_weight=self.consistency_weight,
-            hint_dropout=self.hint_dropout,
-            label_passes=self.label_passes,
-        )
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *, adapter: bool = False, **kwargs: Any) -> None:
         """Save the config beside a stub through which `trust_remote_code=True` finds the installed package.
@@ -87,3 +69,30 @@ class SCLModelConfig(PreTrainedConfig):
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
         """Do nothing: once registered, transformers would save a copy of this source over the stub."""
+
+
+class SCLModelConfig(StoredConfig):
+    """The base of every SCL model's config. `SCLTrainingArguments` explains the settings."""
+
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "totals"]
+
+    objective: str = "scl"
+    label_weight: float = Objective.label_weight
+    consistency_weight: float = Objective.consistency_weight
+    hint_dropout: float = Objective.hint_dropout
+    label_passes: int = Objective.label_passes
+    noise_schedule: str = "linear"
+    denoising_steps: int = 1
+    start_from_noise: bool = False
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        settings_of(self)
+
+    def scl_objective(self) -> Objective:
+        return Objective(
+            label_weight=self.label_weight,
+            consistency_weight=self.consistency_weight,
+            hint_dropout=self.hint_dropout,
+            label_passes=self.label_passes,
+        )

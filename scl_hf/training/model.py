@@ -18,6 +18,9 @@ IGNORE = -100  # a label that counts in no loss
 Totals = dict[str, Tensor]
 """Sums that the trainer adds up over batches and ranks. In evaluation each has one row an example."""
 
+Prediction = Any
+"""What `denoise` returns: a tensor or, if the model overrides every method that takes one, an object with `logits`."""
+
 
 @dataclass
 class SCLOutput(ModelOutput):
@@ -38,7 +41,13 @@ def term_totals(terms: Terms) -> Totals:
     return {"label_loss": terms.label.detach()[None], "consistency_loss": terms.consistency.detach()[None]}
 
 
-class SCLPreTrainedModel(PreTrainedModel):
+class StoredModel(PreTrainedModel):
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Do nothing, for the reason given in `StoredConfig`."""
+
+
+class SCLPreTrainedModel(StoredModel):
     """What `SCLTrainer` asks of a model, besides a `forward` that returns `loss` and `totals`."""
 
     config: SCLModelConfig
@@ -61,10 +70,6 @@ class SCLPreTrainedModel(PreTrainedModel):
         """What `torch_compile` does."""
         self.compile(**options)
 
-    @classmethod
-    def register_for_auto_class(cls, auto_class: Any = None) -> None:
-        """Do nothing, for the reason given in `SCLModelConfig`."""
-
 
 class SCLModel(SCLPreTrainedModel):
     """A model f(x, y_t, t) with one label tensor an example. Subclasses supply the first six methods."""
@@ -81,28 +86,28 @@ class SCLModel(SCLPreTrainedModel):
         """Any tensor with the shape and type that this batch's labels have."""
         raise NotImplementedError
 
-    def denoise(self, features: Any, hint: Hint | None) -> Tensor:
+    def denoise(self, features: Any, hint: Hint | None) -> Prediction:
         """Predict the labels. The hint is None with `objective: supervised`."""
         raise NotImplementedError
 
-    def label_loss(self, prediction: Tensor, labels: Tensor) -> Tensor:
+    def label_loss(self, prediction: Prediction, labels: Tensor) -> Tensor:
         """d(f, y) for each element of the labels, zero where the label is -100."""
         raise NotImplementedError
 
-    def choose(self, prediction: Tensor) -> Tensor:
+    def choose(self, prediction: Prediction) -> Tensor:
         """Turn a prediction into the labels that the next step is hinted with."""
         raise NotImplementedError
 
-    def consistency_loss(self, first: Tensor, second: Tensor, labels: Tensor) -> Tensor:
+    def consistency_loss(self, first: Prediction, second: Prediction, labels: Tensor) -> Tensor:
         """d(f1, f2) for each element of the labels: the squared error, averaged over classes (axis 1) if any."""
         error = nn.functional.mse_loss(first, second, reduction="none")
         return error.mean(1) if error.ndim > labels.ndim else error
 
-    def scores(self, prediction: Tensor, labels: Tensor) -> Totals:
+    def scores(self, prediction: Prediction, labels: Tensor) -> Totals:
         """More evaluation totals, one row an example, for `Task.metrics`."""
         return {}
 
-    def predict_steps(self, features: Any, steps: int, keys: Tensor | None = None) -> Iterator[Tensor]:
+    def predict_steps(self, features: Any, steps: int, keys: Tensor | None = None) -> Iterator[Prediction]:
         """Yield the prediction of each denoising step. Without `keys` the noise is fixed, so results repeat."""
         if self.config.objective == "supervised":
             return iter([self.denoise(features, None)])
@@ -128,7 +133,7 @@ class SCLModel(SCLPreTrainedModel):
             first, *later = self.predict_steps(features, denoising_steps or self.config.denoising_steps)
             logits = later[-1] if later else first
         if labels is None:
-            return SCLOutput(logits=logits)
+            return SCLOutput(logits=getattr(logits, "logits", logits))
 
         labelled = labels != IGNORE
         totals = {"items": labelled.reshape(len(labels), -1).sum(1), "examples": labels.new_ones(len(labels)).long()}
@@ -148,5 +153,6 @@ class SCLModel(SCLPreTrainedModel):
             total = losses.sum()
             totals["label_loss"] = losses.detach()
             if not self.training and logits is not None:
-                totals |= self.scores(logits.detach(), labels)
-        return SCLOutput(loss=mean_loss(total, totals["items"], num_items_in_batch), logits=logits, totals=totals)
+                totals |= self.scores(logits, labels)
+        loss = mean_loss(total, totals["items"], num_items_in_batch)
+        return SCLOutput(loss=loss, logits=getattr(logits, "logits", logits), totals=totals)

@@ -7,10 +7,10 @@ from types import NoneType
 from typing import Any
 
 from huggingface_hub import get_token
+from transformers import set_seed
 
 from scl_hf.errors import InputError
 from scl_hf.training.arguments import without_secrets
-from scl_hf.training.config import settings_of
 from scl_hf.training.output_folder import OutputFolder
 from scl_hf.training.recipe import RENAMED, SETTLED, Recipe
 from scl_hf.training.trainer import SCLTrainer
@@ -36,16 +36,18 @@ def run_recipe(recipe: Recipe) -> tuple[SCLTrainer, dict[str, float]]:
     checkpoint = _checkpoint(recipe, folder)
     if args.push_to_hub:
         folder.check_upload()
+    set_seed(args.seed)  # a new model starts from random weights
     source = task.load_model(recipe.options, args)
     peft = recipe.peft.config()
     trainer = task.trainer_class()(source, args, None, train, held_out, processor, peft_config=peft, task=task)
-    folder.check_origins(source, getattr(trainer.scl_model.config, "backbone_name", None))
+    start = getattr(recipe.options, "model_name_or_path", source)
+    folder.check_origins(start, source, getattr(trainer.scl_model.config, "backbone_name", None))
     names = recipe.values.get("dataset_name") or []
     trainer.dataset_names = [names] if isinstance(names, str) else names
 
     trainer.accelerator.wait_for_everyone()  # every rank has judged the folder before it changes
     if args.should_save:
-        folder.recipe |= settings_of(trainer.scl_model.config)  # those that the recipe left to the model
+        folder.recipe |= task.settings(trainer.scl_model, trainer.args)  # those that the recipe left to the model
         if recipe.run.overwrite_output_dir:
             folder.clear()
         folder.write(finished=False)

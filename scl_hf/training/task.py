@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from transformers import AutoModel, default_data_collator
@@ -13,6 +13,7 @@ from transformers import AutoModel, default_data_collator
 from scl_hf.core import T
 from scl_hf.data.options import option
 from scl_hf.errors import InputError
+from scl_hf.training.config import settings_of
 from scl_hf.training.diagnostics import diagnose
 from scl_hf.training.model import SCLModel
 
@@ -22,10 +23,25 @@ if TYPE_CHECKING:
 
 DEFAULT_TASK = "causal_lm"
 # By name, so that a task's dependencies are imported only when it is used.
-TASKS = {"causal_lm": "scl_hf.lm.task:CausalLMTask"}
+TASKS = {
+    "causal_lm": "scl_hf.lm.task:CausalLMTask",
+    "segmentation": "scl_hf.segmentation.task:SegmentationTask",
+    "nbody": "scl_hf.nbody.task:NBodyTask",
+    "mis": "scl_hf.mis.task:IndependentSetTask",
+    "tcssl": "scl_hf.tcssl.task:TCSSLTask",
+}
 
 Scores = dict[str, dict[str, float]]
 """A table: the name of each row, such as "5 steps", with its metrics."""
+
+
+class LoggedPlot(NamedTuple):
+    """A plot for `scl report`, of values in the trainer's log."""
+
+    name: str
+    title: str
+    caption: str
+    panels: Mapping[str, str]  # title -> the log's key
 
 
 @dataclass
@@ -69,6 +85,7 @@ class Task(Protocol):
     scoring_options: type = ScoringOptions  # subclass these two to add keys
     prediction_options: type = PredictionOptions
     unit: str = "examples"  # the total whose rate is logged
+    plots: Sequence[LoggedPlot] = ()
 
     def load_processor(self, options: Any) -> Any:
         """The tokenizer or other processor that the recipe asks for."""
@@ -100,6 +117,15 @@ class Task(Protocol):
         """
         return model, processor, []
 
+    def configure(self, model: Any, args: "SCLTrainingArguments") -> None:
+        """Hand the objective's settings on to the model."""
+        model.config.update(settings_of(args))
+        model.set_objective(model.config.objective)
+
+    def settings(self, model: Any, args: "SCLTrainingArguments") -> dict[str, Any]:
+        """The objective's settings that are in force."""
+        return settings_of(model.config)
+
     def prepare(self, dataset: Any, processor: Any, args: "SCLTrainingArguments", split: str) -> Any:
         """Turn raw rows into examples for the collator. Examples pass through unchanged."""
         return dataset
@@ -107,6 +133,11 @@ class Task(Protocol):
     def collator(self, processor: Any) -> Callable[[list[Any]], Any]:
         collate: Callable[[list[Any]], Any] = default_data_collator
         return collate
+
+    def outputs(self, model: Any, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The model's output, with its `totals`, for a held-out batch."""
+        output: Mapping[str, Any] = model(**batch, loss_only=True)
+        return output
 
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         """Metrics from the model's totals, summed over batches and ranks. Losses and the rate are the trainer's."""
@@ -164,6 +195,11 @@ class Task(Protocol):
         """What the user should know before a long run."""
         return []
 
+    def method(self, model: Any, args: "SCLTrainingArguments") -> tuple[str, str]:
+        """How the model was trained, for its card: as a tag, and in words."""
+        objective = self.settings(model, args)["objective"]
+        return objective, "supervised consistency learning" if objective == "scl" else "plain supervised learning"
+
     def card(self, model: Any, repo_id: str) -> tuple[dict[str, Any], str]:
         """The model card's metadata, and Python code that uses the model."""
         return {}, f"model = {type(model).__name__}.from_pretrained({repo_id!r})"
@@ -187,3 +223,8 @@ def get_task(name: str) -> Task:
         raise InputError(f"The task {name!r} must be a subclass of scl_hf.Task.")
     task: Task = kind()
     return task
+
+
+def installed_tasks() -> dict[str, Task]:
+    """The package's tasks. Importing one needs no extra; its methods name the one that they need."""
+    return {name: get_task(name) for name in TASKS}

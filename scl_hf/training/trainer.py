@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import broadcast
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments, set_seed
@@ -24,7 +25,6 @@ from scl_hf.training.arguments import SCLTrainingArguments
 from scl_hf.training.card import model_card
 from scl_hf.training.checkpoints import MARKER, last_whole_checkpoint
 from scl_hf.training.collation import KeyedCollator
-from scl_hf.training.config import settings_of
 from scl_hf.training.meter import Meter, mean_losses
 from scl_hf.training.model import SCLPreTrainedModel
 from scl_hf.training.task import DEFAULT_TASK, PlainTask, Task, get_task
@@ -42,6 +42,7 @@ class SCLTrainer(Trainer):
     """
 
     args: SCLTrainingArguments
+    arguments_class: type[SCLTrainingArguments] = SCLTrainingArguments
     model: Any
     optimizer: Any
 
@@ -62,7 +63,7 @@ class SCLTrainer(Trainer):
             raise InputError("compute_loss_func takes the labels from the model, which needs them for its hints.")
         if kwargs.get("model_init") is not None:
             raise InputError("model_init is not supported, since the model is fitted to the data once. Pass a model.")
-        self.args = args = _as_scl_arguments(args)
+        self.args = args = _converted(args, self.arguments_class)
         name = getattr(model, "task", DEFAULT_TASK)
         self.task = task or (get_task(name) if name else PlainTask())
         self.dataset_names: list[str] = []  # for the model card
@@ -89,7 +90,7 @@ class SCLTrainer(Trainer):
                 "Remove it, and set optim and learning_rate in the training arguments."
             )
         if args.torch_compile:
-            self.scl_model.compile_regions(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
+            self._compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         if self.is_world_process_zero():
             for notice in self.task.notices(self.scl_model):
                 logger.warning(notice)
@@ -100,14 +101,16 @@ class SCLTrainer(Trainer):
         model: SCLPreTrainedModel = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
         return model
 
+    def _compile(self, **options: Any) -> None:
+        self.scl_model.compile_regions(**options)
+
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
         del arguments["dynamo_plugin"]  # the model knows which of its parts compile well
         return arguments
 
     def _prepare_model(self, model: Any, peft_config: PeftConfig | None, changed: list[str]) -> nn.Module:
-        model.config.update(settings_of(self.args))
-        model.set_objective(model.config.objective)
+        self.task.configure(model, self.args)
         if isinstance(model, PeftModel):
             if peft_config is not None:
                 raise InputError("The model is an adapter already. Leave out the PEFT settings to train it further.")
@@ -164,6 +167,11 @@ class SCLTrainer(Trainer):
         self._meter, self._seconds, self._run_seconds, self._run_units = Meter(), 0.0, 0.0, 0.0
         with reusing_memory(self.args.device):
             return super().train(resume_from_checkpoint, **kwargs)
+
+    def _run_epoch(self, model: nn.Module, epoch: int, **kwargs: Any) -> None:
+        if hasattr(self.train_dataset, "set_epoch"):  # accelerate tells a data set the epoch only on a single rank
+            self.train_dataset.set_epoch(epoch)
+        super()._run_epoch(model, epoch, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._step_start = time.perf_counter()
@@ -242,11 +250,17 @@ class SCLTrainer(Trainer):
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
         """Report the loss per label over the whole set. Trainer's mean of batch means depends on the batching."""
         self._eval_meter = Meter()
+        self._share_batch_statistics()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         if sums := self._eval_meter.sums:
             metrics = {"loss": mean_losses(sums)["label_loss"], **self.task.metrics(sums)}
             output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output
+
+    def _share_batch_statistics(self) -> None:
+        """Each rank's BatchNorm sees its own batches. The first rank's statistics are saved, so all use those."""
+        norms = [module for module in self.model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        broadcast([buffer for norm in norms for buffer in norm.buffers()])
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """Mark the checkpoint as whole once every rank is done, and only then delete older ones."""
@@ -296,11 +310,11 @@ class SCLTrainer(Trainer):
         (folder / "README.md").write_text(card, encoding="utf-8")
 
 
-def _as_scl_arguments(args: TrainingArguments | None) -> SCLTrainingArguments:
-    if args is None or isinstance(args, SCLTrainingArguments):
-        return args or SCLTrainingArguments()
+def _converted(args: TrainingArguments | None, kind: type[SCLTrainingArguments]) -> SCLTrainingArguments:
+    if args is None or isinstance(args, kind):
+        return args or kind()
     # Also takes the keys that we share with a subclass, such as TRL's `max_length`, where they were set.
     stock = {field.name for field in fields(TrainingArguments)}
     given = {field.name for field in fields(args) if field.name in stock or getattr(args, field.name) != field.default}
-    shared = given & {field.name for field in fields(SCLTrainingArguments) if field.init} - {"remove_unused_columns"}
-    return SCLTrainingArguments(**{name: getattr(args, name) for name in shared})
+    shared = given & {field.name for field in fields(kind) if field.init} - {"remove_unused_columns"}
+    return kind(**{name: getattr(args, name) for name in shared})

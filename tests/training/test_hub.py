@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from huggingface_hub import ModelCard
 from scl_hf import SCLForCausalLM, SCLTrainer
 from scl_hf.cli.main import main
 from tests import tiny
-from tests.hub import TOKEN, Hub
+from tests.hub import TOKEN
 
 AFTER_THE_EXAMPLE = """
 import sys, torch
@@ -24,17 +23,6 @@ for folder in sys.argv[1:3]:
 from tests import tiny
 torch.save(tiny.logits(model), sys.argv[3])
 """
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        ours = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_XET": "1"}
-        server.environment = inherited | ours | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-        yield server
-        server.shutdown()
 
 
 @pytest.mark.slow

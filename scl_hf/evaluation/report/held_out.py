@@ -19,10 +19,10 @@ from scl_hf.evaluation.intervals import Sample, jackknife
 from scl_hf.evaluation.trained import stored_keys
 from scl_hf.training.adapters import load_adapter
 from scl_hf.training.collation import content_key
-from scl_hf.training.config import settings_of
 from scl_hf.training.meter import mean_losses
 from scl_hf.training.output_folder import RECIPE, RECORD
 from scl_hf.training.recipe import Recipe, load_recipe
+from scl_hf.training.task import Task
 
 # The run may have been trained on other hardware, and nothing is trained here.
 _FOR_INFERENCE = ("--bf16=false", "--fp16=false", "--tf32=null", "--deepspeed=null", "--fsdp=null", "--report_to=none")
@@ -67,7 +67,7 @@ def measure(folder: Path, limit: int | None = None) -> HeldOut:
         return {"loss": mean_losses(totals)["label_loss"], **task.metrics(totals)}
 
     with torch.no_grad():
-        scores = jackknife(metrics, _totals(model, batches))
+        scores = jackknife(metrics, _totals(task, model, batches))
         curves = task.diagnose(model, (_moved(batch, model.device) for batch in batches))
     return HeldOut(len(examples), hash_values([content_key(example) for example in examples]), scores, curves)
 
@@ -88,8 +88,7 @@ def _load_model(recipe: Recipe, folder: Path, processor: Any) -> Any:
         model = load_adapter(start, PeftConfig.from_pretrained(str(folder)), str(folder), trainable=False)
     else:
         model = type(start).from_pretrained(folder, use_safetensors=True)
-    model.config.update(settings_of(recipe.args))
-    model.set_objective(model.config.objective)
+    recipe.task.configure(model, recipe.args)
     return model.to(recipe.args.device).eval()
 
 
@@ -97,10 +96,10 @@ def _moved(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
 
 
-def _totals(model: Any, batches: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+def _totals(task: Task, model: Any, batches: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     """One row an example. In evaluation mode a model gets no hint."""
     parts = defaultdict(list)
     for batch in batches:
-        for name, rows in model(**_moved(batch, model.device), loss_only=True)["totals"].items():
+        for name, rows in task.outputs(model, _moved(batch, model.device))["totals"].items():
             parts[name].append(rows.cpu().double().numpy())
     return {name: np.concatenate(rows) for name, rows in parts.items()}

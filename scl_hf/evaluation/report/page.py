@@ -57,7 +57,7 @@ def write_report(folders: Sequence[str], output_dir: Path, limit: int) -> Report
 
 def _own_files(output_dir: Path) -> list[Path]:
     """The plots of an earlier report. Other files with a report's names are the user's, and are not replaced."""
-    page, images = output_dir / PAGE, [output_dir / f"{name}.png" for name in plots.NAMES]
+    page, images = output_dir / PAGE, [output_dir / f"{name}.png" for name in plots.names()]
     earlier = page.read_bytes() if page.is_file() else b""
     if f'content="{GENERATOR}"'.encode() not in earlier:
         foreign = [path for path in (page, *images) if path.exists()]

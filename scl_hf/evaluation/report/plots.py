@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from scl_hf.evaluation.comparison import Comparison
 from scl_hf.evaluation.report.runs import Run
 from scl_hf.evaluation.text import printable
+from scl_hf.training.task import LoggedPlot, installed_tasks
 
 NAMES = ("differences", "loss", "consistency", "hinted", "steps")
 STYLE: Any = {
@@ -38,6 +39,14 @@ class Plot(NamedTuple):
     title: str
     caption: str
     png: bytes
+
+
+def task_plots() -> list[LoggedPlot]:
+    return [plot for task in installed_tasks().values() for plot in task.plots]
+
+
+def names() -> list[str]:
+    return [*NAMES, *(plot.name for plot in task_plots())]
 
 
 def draw(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> list[Plot]:
@@ -90,6 +99,13 @@ def _figures(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> Iterator
         "A model trained without hints has one step.",
         _curves(runs, _diagnosed(runs, "steps", "no true hint"), "denoising steps"),
     )
+    for name, title, caption, panels in task_plots():
+        yield (
+            name,
+            title,
+            caption,
+            _curves(runs, {panel: logged(key) for panel, key in panels.items()}, "training step"),
+        )
 
 
 def _diagnosed(runs: Sequence[Run], kind: str, mark: str) -> dict[str, Panel]:

@@ -1,0 +1,69 @@
+"""Tables with pictures in them: Parquet files, hub data sets, or text files of paths."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from scl_hf.data.cache import cached
+from scl_hf.data.sources import Row, Source
+from scl_hf.errors import InputError
+
+IMAGE_COLUMNS = ("image", "img", "pixel_values", "photo")
+
+
+def find_column(columns: Iterable[str], names: Sequence[str], place: str) -> str:
+    """The column with the first of `names` that there is, in any letter case."""
+    present = {column.strip().lower(): column for column in columns}
+    found = next((present[name] for name in names if name in present), None)
+    if found is None:
+        raise InputError(f"{place} has no column {' or '.join(names)}, only {', '.join(present):.200}. Rename one.")
+    return found
+
+
+def image_cell(row: Row, names: Sequence[str]) -> dict[str, Any]:
+    """A row's picture as {"bytes", "path"}. A path in a table's file counts from that file's folder."""
+    value = row.values[column := find_column(row.values, names, row.place)]
+    cell = value if isinstance(value, Mapping) else {"bytes" if isinstance(value, bytes) else "path": value}
+    content, path = cell.get("bytes"), cell.get("path")
+    if isinstance(content, bytes) and content:
+        return {"bytes": content, "path": None}
+    if not isinstance(path, str) or not path.strip():
+        raise InputError(f"{row.place}: {column} holds no picture. Give a file's bytes or its path, or remove the row.")
+    folder = Path(row.source).parent if os.path.isfile(row.source) else Path()
+    return {"bytes": None, "path": os.path.abspath(folder / os.path.expanduser(path.strip()))}
+
+
+def stored_rows(
+    sources: Callable[[], list[Source]], pictures: Mapping[str, Sequence[str]], texts: Mapping[str, Sequence[str]]
+) -> Any:
+    """A `datasets.Dataset` on disk, with each row's "place". Keys are its columns, and values the names to look for.
+
+    Pictures stay undecoded, and a text that a row lacks is None.
+    """
+    import pyarrow
+    from datasets import Dataset
+
+    cell = pyarrow.struct({"bytes": pyarrow.large_binary(), "path": pyarrow.string()})
+    schema = pyarrow.schema(dict.fromkeys(["place", *texts], pyarrow.string()) | dict.fromkeys(pictures, cell))
+    opened = sources()
+
+    def convert(row: Row) -> dict[str, Any]:
+        values = {name.strip().lower(): value for name, value in row.values.items() if value is not None}
+        found = {
+            key: next((str(values[name]) for name in names if name in values), None) for key, names in texts.items()
+        }
+        return {"place": row.place, **found, **{key: image_cell(row, names) for key, names in pictures.items()}}
+
+    def build(folder: Path) -> None:
+        rows = (convert(row) for source in opened for row in source)
+        with pyarrow.ipc.new_stream(str(folder / "images.arrow"), schema) as writer:
+            while batch := list(islice(rows, 64)):
+                writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
+
+    key = [[(source.name, source.fingerprint) for source in opened], pictures, texts, os.getcwd()]
+    rows = Dataset.from_file(str(cached(key, build) / "images.arrow"))
+    if not len(rows):
+        raise InputError(f"{opened[0].name} has no rows. Add some, or leave it out.")
+    return rows

@@ -1,0 +1,8 @@
+"""Finding large independent sets of a graph (section 5.3 of the paper)."""
+
+from scl_hf.mis.config import IndependentSetConfig
+from scl_hf.mis.graph import Graph
+from scl_hf.mis.model import SCLForIndependentSet
+from scl_hf.mis.readers import read_graph
+
+__all__ = ["Graph", "IndependentSetConfig", "SCLForIndependentSet", "read_graph"]

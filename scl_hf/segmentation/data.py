@@ -1,0 +1,87 @@
+"""The splits and the classes that a recipe asks for."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from scl_hf.data.csv_reader import read_csv
+from scl_hf.data.image_tables import IMAGE_COLUMNS, stored_rows
+from scl_hf.data.images import is_image_folder
+from scl_hf.data.locations import Location, find_splits
+from scl_hf.data.named_splits import SplitOptions, load_split
+from scl_hf.data.options import option
+from scl_hf.data.sources import Source
+from scl_hf.errors import InputError
+from scl_hf.segmentation.folders import complete, folder_pairs
+from scl_hf.segmentation.pairs import MASK_COLUMNS, Pairs
+
+logger = logging.getLogger(__name__)
+
+ADE_CLASSES, NAMED_CLASSES = "objectInfo150.txt", "id2label.json"
+UNLABELLED_NAMES = ("unlabelled", "unlabeled", "void", "ignore")
+
+
+@dataclass(kw_only=True)
+class PairOptions(SplitOptions):
+    class_names: list[str] | None = option(None, "In the order of their values, leaving out the unlabelled one.")
+    unlabelled_index: int | None = option(None, "The mask value that is no class; -1 for none. Unset: by the data.")
+
+
+def load_pairs(options: PairOptions, split: str, limit: int | None = None) -> Pairs:
+    pairs = load_split(options, split, _splits)
+    return pairs if limit is None else pairs.subset(np.arange(len(pairs))[:limit])
+
+
+def _splits(name: str, config: str | None) -> dict[str, Callable[[], Pairs]]:
+    def of_files(rows: list[dict[str, str]]) -> Pairs:
+        return Pairs(complete(rows))
+
+    def of_table(sources: Callable[[], list[Source]]) -> Pairs:
+        return Pairs(stored_rows(sources, {"image": IMAGE_COLUMNS, "mask": MASK_COLUMNS}, {}))
+
+    if is_image_folder(name):
+        return {split: partial(of_files, rows) for split, rows in folder_pairs(Path(name).expanduser()).items()}
+    splits = find_splits(Location(path=name, name=config), streaming=False)
+    return {split: partial(of_table, sources) for split, sources in splits.items()}
+
+
+def find_classes(options: PairOptions, *splits: Pairs) -> tuple[dict[int, str], int]:
+    """Each class's value and name, and the unlabelled value: from the recipe, a list in the folder, or the masks."""
+    listed = _listed(Path(options.dataset_name).expanduser())
+    unlabelled = options.unlabelled_index
+    if unlabelled is None:
+        named = (value for value, name in listed.items() if name.lower() in UNLABELLED_NAMES)
+        unlabelled = next(named, -1 if 255 in listed else 255)
+    if options.class_names:
+        listed = dict(zip((value for value in count() if value != unlabelled), options.class_names, strict=False))
+    names = listed or {value: str(value) for value in sorted(splits[0].pixels())}
+    classes = {value: name for value, name in names.items() if value != unlabelled}
+    if len(classes) < 2:
+        raise InputError(
+            f"{options.dataset_name}: besides the unlabelled value {unlabelled} there is only {list(classes)}. "
+            f"If {unlabelled} is a class, as in black and white masks, set unlabelled_index: -1."
+        )
+    if not listed:
+        logger.info("The classes are the masks' values, %s, and %s is unlabelled.", list(classes), unlabelled)
+    for pairs in splits:
+        pairs.check_values(classes, unlabelled)
+    return classes, unlabelled
+
+
+def _listed(folder: Path) -> dict[int, str]:
+    path = next((folder / name for name in (NAMED_CLASSES, ADE_CLASSES) if (folder / name).is_file()), None)
+    try:
+        if path is None:
+            return {}
+        if path.name == NAMED_CLASSES:
+            return {int(value): str(name) for value, name in json.loads(path.read_bytes()).items()}
+        rows = (row for _, row in read_csv(str(path), "\t"))
+        return {0: "unlabelled"} | {int(row["Idx"]): row["Name"].split(",")[0] for row in rows}
+    except (ValueError, AttributeError, KeyError) as error:
+        raise InputError(f"{path} must give each mask value a name ({error}). Correct or remove it.") from None

@@ -1,0 +1,69 @@
+"""Pictures at the size that a model takes, kept on disk as bytes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from scl_hf.data.cache import cached
+from scl_hf.data.hashing import hash_bytes, hash_file
+from scl_hf.data.images import ImageSource, open_photo
+from scl_hf.errors import InputError
+
+CHUNK_PIXELS = 2**24  # decoded at a time
+
+
+class Scale:
+    """Between [0, 1] and a processor's output. Measured on black and white, which works for any processor."""
+
+    def __init__(self, processor: Any) -> None:
+        ends = processed(processor, [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")])
+        self.shape = ends.shape[1:]
+        self.black, white = ends[:, :, ends.shape[2] // 2, ends.shape[3] // 2, None, None]
+        self.span = white - self.black
+
+    def for_model(self, pixels: Tensor) -> Tensor:
+        span = self.span / 255 if pixels.dtype == torch.uint8 else self.span
+        return torch.addcmul(self.black, pixels.float(), span)
+
+    def as_bytes(self, values: Tensor) -> Tensor:
+        return (255 * (values - self.black) / self.span).round().clamp(0, 255).byte()
+
+
+def processed(processor: Any, photos: list[Image.Image]) -> Tensor:
+    values: Tensor = processor(photos, return_tensors="pt")["pixel_values"]
+    return values
+
+
+def _content(source: ImageSource) -> bytes:
+    if isinstance(source, dict):
+        source = source.get("bytes") or source.get("path") or b""
+    if isinstance(source, str | Path) and Path(source).is_file():
+        return hash_file(str(source)).encode()
+    return source if isinstance(source, bytes) else repr((photo := open_photo(source)).size).encode() + photo.tobytes()
+
+
+def stored_pixels(sources: Sequence[ImageSource], names: Sequence[str], processor: Any) -> Path:
+    """A .npy file of [pictures, 3, height, width] bytes. Making it decodes, and so checks, every picture."""
+    scale = Scale(processor)
+
+    def build(folder: Path) -> None:
+        stored = np.lib.format.open_memmap(folder / "pixels.npy", "w+", np.uint8, (len(sources), *scale.shape))
+        photos: list[Image.Image] = []
+        for end, (source, name) in enumerate(zip(sources, names, strict=True), 1):
+            photos.append(photo := open_photo(source, name))
+            if (
+                end == len(sources)
+                or len(photos) * max(photo.width * photo.height, scale.shape.numel(), 2**16) >= CHUNK_PIXELS
+            ):
+                values = processed(processor, photos)
+                if values.shape[1:] != scale.shape:
+                    raise InputError(f"{type(processor).__name__} must give all pictures one size. Have it crop them.")
+                stored[end - len(photos) : end], photos = scale.as_bytes(values).numpy(), []
+        stored.flush()
+
+    return cached([hash_bytes(map(_content, sources)), len(sources), processor.to_json_string()], build) / "pixels.npy"
