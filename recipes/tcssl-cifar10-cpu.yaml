@@ -1,6 +1,6 @@
 # CIFAR-10 with 1,000 labels and a small network, for a CPU. Needs the vision extra.
 task: tcssl
-model_name_or_path: wrn-small
+model_name_or_path: small-convnet
 dataset_name: uoft-cs/cifar10
 labelled_samples: 1000
 eval_size: 1000

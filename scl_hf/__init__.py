@@ -8,7 +8,7 @@ from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.mis import IndependentSetConfig, SCLForIndependentSet
 from scl_hf.nbody import NBodyConfig, SCLForNBody
 from scl_hf.segmentation import SCLForSemanticSegmentation, SegmentationConfig
-from scl_hf.tcssl import WideResNetConfig, WideResNetForImageClassification
+from scl_hf.tcssl import ConvNetConfig, ConvNetForImageClassification
 from scl_hf.training.config import SCLModelConfig
 from scl_hf.training.model import SCLModel
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from scl_hf.training.trainer import SCLTrainer
 
 __all__ = [
+    "ConvNetConfig",
+    "ConvNetForImageClassification",
     "IndependentSetConfig",
     "NBodyConfig",
     "SCLConfig",
@@ -41,8 +43,6 @@ __all__ = [
     "Task",
     "TimeConsistencySampler",
     "TimeConsistencyTracker",
-    "WideResNetConfig",
-    "WideResNetForImageClassification",
 ]
 
 # The models load now, which registers them with the Auto classes. Serving one needs none of these.

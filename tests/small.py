@@ -66,7 +66,7 @@ def keys(task, folder):
             "pretrained": False,
         }
     rounds = {"round_size": 16, "warm_rounds": 1, "labelled_samples": 6, "max_steps": 10}
-    return rounds | {"dataset_name": str(write_swatches(folder / "data")), "model_name_or_path": "wrn-small"}
+    return rounds | {"dataset_name": str(write_swatches(folder / "data")), "model_name_or_path": "small-convnet"}
 
 
 def recipe(task, folder):

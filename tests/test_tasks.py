@@ -130,7 +130,8 @@ def test_every_shipped_recipe_runs_with_little_data_and_few_steps(name, tmp_path
     kept = ("dataset_name", "pretrained", "train_sides", "test_sides", "crop_size", "labelled_samples", "round_size")
     kept += ("_systems", "_graphs", "_seconds")
     overrides = {key: value for key, value in small.keys(task, tmp_path).items() if key.endswith(kept)}
-    overrides |= {"max_steps": 2, "per_device_train_batch_size": 2, "dataloader_num_workers": 0, "bf16": False}
+    overrides |= {"max_steps": 2, "per_device_train_batch_size": 2, "bf16": False}
+    overrides |= {"dataloader_num_workers": 0, "dataloader_persistent_workers": False}
     overrides |= {
         "mis": {"hidden_size": 8, "train_graphs": 2, "validation_graphs": 1},
         "segmentation": {"unlabelled_index": 255},

@@ -1,5 +1,5 @@
 """Time-consistent self-supervision (Zhou, Wang and Bilmes, 2020): semi-supervised training of image classifiers."""
 
-from scl_hf.tcssl.wide_resnet import WideResNetConfig, WideResNetForImageClassification
+from scl_hf.tcssl.networks import ConvNetConfig, ConvNetForImageClassification
 
-__all__ = ["WideResNetConfig", "WideResNetForImageClassification"]
+__all__ = ["ConvNetConfig", "ConvNetForImageClassification"]

@@ -9,9 +9,10 @@ from scl_hf.training.config import settings_of
 
 SELECTIONS = ("time_consistency", "confidence", "uniform")
 _SHARES = ("first_share", "last_share", "max_confidence", "tracker_rate", "teacher_rate")
-_POSITIVE = ("sharpening_temperature", "contrastive_temperature")
+_POSITIVE = ("tracker_temperature", "sharpening_temperature", "contrastive_temperature")
 _NOT_NEGATIVE = ("warm_rounds", "consistency_weight", "contrastive_weight", "pseudo_label_weight", "mixup_alpha")
-SETTINGS = ("selection", "sample_selection", *_SHARES, *_POSITIVE, *_NOT_NEGATIVE, "augmentation_strength", "flip")
+_SWITCHES = ("selection", "sample_selection", "balance_classes", "flip")
+SETTINGS = (*_SWITCHES, *_SHARES, *_POSITIVE, *_NOT_NEGATIVE, "augmentation_strength")
 
 
 @dataclass
@@ -26,10 +27,12 @@ class TCSSLTrainingArguments(SCLTrainingArguments):
 
     selection: str = option("time_consistency", "Or confidence, or uniform.")
     sample_selection: bool = option(False, "Draw with probabilities in proportion to exp(c), and not the top k.")
+    balance_classes: bool = option(True, "Select each predicted class in its share of the labelled images.")
     first_share: float = option(0.3, "The share of the unlabelled images that is selected after the warm rounds.")
     last_share: float = option(0.8, "The share in the last round. It grows by the same factor every round.")
     max_confidence: float = option(0.9999, "Images that are predicted with more than this are not selected.")
     tracker_rate: float = option(0.3, "Gamma c, the weight of the newest score in the time consistency.")
+    tracker_temperature: float = option(0.3, "Divides the logits that time consistency is measured on.")
     teacher_rate: float = option(0.02, "Gamma theta, the weight of each step's weights in the teacher's.")
 
     consistency_weight: float = option(1.0, "Lambda cs.")

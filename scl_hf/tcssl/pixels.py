@@ -26,12 +26,21 @@ class Scale:
         self.black, white = ends[:, :, ends.shape[2] // 2, ends.shape[3] // 2, None, None]
         self.span = white - self.black
 
+    def mean_and_deviation(self) -> list[list[float]]:
+        return [values.flatten().tolist() for values in (-self.black / self.span, 1 / self.span)]
+
     def for_model(self, pixels: Tensor) -> Tensor:
         span = self.span / 255 if pixels.dtype == torch.uint8 else self.span
         return torch.addcmul(self.black, pixels.float(), span)
 
     def as_bytes(self, values: Tensor) -> Tensor:
         return (255 * (values - self.black) / self.span).round().clamp(0, 255).byte()
+
+
+def square_processor(side: int, mean: list[float], deviation: list[float]) -> Any:
+    from transformers import ViTImageProcessor
+
+    return ViTImageProcessor(size={"height": side, "width": side}, image_mean=mean, image_std=deviation)
 
 
 def processed(processor: Any, photos: list[Image.Image]) -> Tensor:

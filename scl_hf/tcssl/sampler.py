@@ -1,10 +1,11 @@
 """Which images a round trains on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 from torch.utils.data import Sampler
 
 from scl_hf.core.randomness import fold, uniform
@@ -21,10 +22,11 @@ class TimeConsistencySampler(Sampler[tuple[int, int]]):
     All draws follow from the seed, the round and the tracker, so ranks agree without talking.
     """
 
-    def __init__(self, labelled: int, unlabelled: int, args: TCSSLTrainingArguments) -> None:
-        self.labelled, self.unlabelled, self.args = labelled, unlabelled, args
+    def __init__(self, labels: Sequence[int], unlabelled: int, args: TCSSLTrainingArguments) -> None:
+        self.labelled, self.unlabelled, self.args = len(labels), unlabelled, args
+        self.shares = torch.tensor(labels).bincount() / len(labels)
         step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self.steps = math.ceil((args.round_size or max(2 * unlabelled, labelled, SMALLEST_ROUND)) / step)
+        self.steps = math.ceil((args.round_size or max(2 * unlabelled, len(labels), SMALLEST_ROUND)) / step)
         self.rounds = math.ceil(args.max_steps / self.steps if args.max_steps > 0 else args.num_train_epochs)
         self.size, self.round, self.selected = self.steps * step, 0, torch.zeros(0, dtype=torch.long)
 
@@ -47,8 +49,15 @@ class TimeConsistencySampler(Sampler[tuple[int, int]]):
             # With Gumbel noise the top k are a sample without replacement. A trace of it breaks ties.
             scores = scores + gumbel * (1 if args.sample_selection else 1e-9)
         (eligible,) = ((confidence <= args.max_confidence) | (tracker.updates == 0)).nonzero(as_tuple=True)
-        best = scores[eligible].topk(min(self.wanted(number), len(eligible)), sorted=False).indices
-        self.round, self.selected = number, eligible[best].sort().values
+        ranked, wanted = eligible[scores[eligible].argsort(descending=True, stable=True)], self.wanted(number)
+        if args.balance_classes and tracker.updates:
+            classes, order = tracker.log_probabilities.argmax(1)[ranked].sort(stable=True)
+            places = torch.arange(len(classes)) - torch.searchsorted(classes, classes)  # within each class
+            quotas = pad(wanted * self.shares, (0, tracker.log_probabilities.shape[1] - len(self.shares)))
+            ranked = ranked[order][places < quotas[classes]]
+        else:
+            ranked = ranked[:wanted]
+        self.round, self.selected = number, ranked.sort().values
 
     def __len__(self) -> int:
         return self.size

@@ -18,10 +18,10 @@ from scl_hf.errors import InputError, require
 from scl_hf.tcssl.arguments import SETTINGS, TCSSLTrainingArguments
 from scl_hf.tcssl.collator import TCSSLDataCollator
 from scl_hf.tcssl.data import PictureData, PictureOptions, class_names
+from scl_hf.tcssl.networks import PRESETS, ConvNetConfig, ConvNetForImageClassification
 from scl_hf.tcssl.pictures import Examples, Pictures
-from scl_hf.tcssl.pixels import processed
+from scl_hf.tcssl.pixels import Scale, processed, square_processor
 from scl_hf.tcssl.quality import GROUPS
-from scl_hf.tcssl.wide_resnet import PRESETS, WideResNetConfig, WideResNetForImageClassification
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.task import LoggedPlot, NoOptions, Scores, Task
 
@@ -61,7 +61,15 @@ PLOTS = (
 @dataclass(kw_only=True)
 class TCSSLOptions(PictureOptions):
     model_name_or_path: str = option("wrn-28-2", f"An image classifier's hub id or folder, or {', '.join(PRESETS)}.")
-    pretrained: bool = option(True, "Start from the model's weights. The WideResNets have none.")
+    pretrained: bool = option(True, "Start from the model's weights. The package's networks have none.")
+    image_size: int | None = option(
+        None, "Resize pictures to squares of this side. Unset: as the model's processor does."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.image_size is not None and self.image_size < 8:
+            raise InputError(f"image_size must be 8 or more, not {self.image_size}.")
 
 
 class TCSSLTask(Task):
@@ -75,12 +83,11 @@ class TCSSLTask(Task):
 
     def load_processor(self, options: TCSSLOptions) -> Any:
         require("torchvision", "vision")
-        if options.model_name_or_path not in PRESETS:
-            return AutoImageProcessor.from_pretrained(locate(options.model_name_or_path), trust_remote_code=False)
-        from transformers import ViTImageProcessor
-
-        side = WideResNetConfig(**PRESETS[options.model_name_or_path]).image_size
-        return ViTImageProcessor(size={"height": side, "width": side}, image_mean=[0.47] * 3, image_std=[0.25] * 3)
+        name, side = options.model_name_or_path, options.image_size
+        if name in PRESETS:
+            return square_processor(side or ConvNetConfig(**PRESETS[name]).image_size, [0.47] * 3, [0.25] * 3)
+        processor = AutoImageProcessor.from_pretrained(locate(name), trust_remote_code=False)
+        return processor if side is None else square_processor(side, *Scale(processor).mean_and_deviation())
 
     def load_data(self, options: TCSSLOptions, processor: Any, args: Any) -> tuple[Pictures, Pictures]:
         data = PictureData(options, processor)
@@ -107,7 +114,7 @@ class TCSSLTask(Task):
         name = options.model_name_or_path
         labels = {"id2label": dict(enumerate(self.names)), "label2id": {x: n for n, x in enumerate(self.names)}}
         if name in PRESETS:
-            return WideResNetForImageClassification(WideResNetConfig(**PRESETS[name], **labels))
+            return ConvNetForImageClassification(ConvNetConfig(**PRESETS[name], **labels))
         config = AutoConfig.from_pretrained(locate(name), trust_remote_code=False)
         if options.pretrained and set(config.id2label.values()) == set(self.names):
             self.names = list(config.id2label.values())  # its head is worth keeping
@@ -192,7 +199,7 @@ class TCSSLTask(Task):
         return super().method(model, args) if args.objective else ("tc-ssl", "time-consistent self-supervision")
 
     def card(self, model: Any, repo_id: str) -> tuple[dict[str, Any], str]:
-        trust = ", trust_remote_code=True" if isinstance(model, WideResNetForImageClassification) else ""
+        trust = ", trust_remote_code=True" if isinstance(model, ConvNetForImageClassification) else ""
         return {"pipeline_tag": "image-classification"}, USAGE.format(repo_id=repo_id, trust=trust)
 
 

@@ -11,10 +11,13 @@ def inconsistency(before: Tensor, now: Tensor) -> Tensor:
 
 
 class TimeConsistencyTracker:
-    """Keeps the last predictions, and c: the moving average of -a, in which `rate` weighs the new value."""
+    """Keeps the last predictions, and c: the moving average of -a, in which `rate` weighs the new value.
 
-    def __init__(self, count: int, rate: float) -> None:
-        self.rate, self.updates = rate, 0
+    a compares predictions that are sharpened by `temperature`. Without that, one that stays undecided counts as steady.
+    """
+
+    def __init__(self, count: int, rate: float, temperature: float = 1.0) -> None:
+        self.rate, self.temperature, self.updates = rate, temperature, 0
         self.consistency, self.log_probabilities = torch.zeros(count), torch.zeros(count, 1)
 
     @property
@@ -24,7 +27,8 @@ class TimeConsistencyTracker:
     def update(self, logits: Tensor) -> None:
         now = logits.float().log_softmax(1)
         if self.updates:
-            self.consistency.lerp_(-inconsistency(self.log_probabilities, now), self.rate)
+            sharpened = ((each / self.temperature).log_softmax(1) for each in (self.log_probabilities, now))
+            self.consistency.lerp_(-inconsistency(*sharpened), self.rate)
         self.log_probabilities, self.updates = now, self.updates + 1
 
     def state_dict(self) -> dict[str, Tensor]:

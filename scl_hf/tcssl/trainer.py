@@ -95,8 +95,9 @@ class TCSSLTrainer(SCLTrainer):
         )
         if self.train_dataset is None:
             return
-        self.sampler = TimeConsistencySampler(self.train_dataset.labelled, self.train_dataset.unlabelled, args)
-        self.tracker = TimeConsistencyTracker(self.train_dataset.unlabelled, args.tracker_rate)
+        examples = self.train_dataset
+        self.sampler = TimeConsistencySampler(examples.labels[: examples.labelled], examples.unlabelled, args)
+        self.tracker = TimeConsistencyTracker(examples.unlabelled, args.tracker_rate, args.tracker_temperature)
         self.teacher = Teacher(self.model, args.teacher_rate)
         self.add_callback(self.teacher)
         self._groups, self._scoring_seconds = torch.zeros(0, 2, 0, dtype=torch.long), 0.0

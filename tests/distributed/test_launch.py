@@ -1,10 +1,7 @@
 """The shipped accelerate configs, on CPUs over loopback, against one process."""
 
 import json
-import os
 import shutil
-import socket
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,9 +12,9 @@ from safetensors.torch import load_file
 from scl_hf import SCLForCausalLM
 from scl_hf.cli.main import main
 from tests import tiny
+from tests.distributed.launching import CONFIGS, launch_script
 
 pytestmark = pytest.mark.slow
-CONFIGS = Path(__file__).parents[2] / "accelerate_configs"
 ROWS_A_STEP = 8
 LORA = ["--use_peft", "--lora_dropout=0", "--lora_r=4", "--activation_checkpointing"]
 
@@ -36,26 +33,9 @@ def uneven(recipe, tmp_path):
 
 
 def launch(config, ranks, recipe, folder, *words, accumulation=1, rows=ROWS_A_STEP):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["--config_file", CONFIGS / f"{config}.yaml", "--num_processes", ranks]
-    launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
-    batch = [
-        "--per_device_train_batch_size",
-        rows // ranks // accumulation,
-        "--gradient_accumulation_steps",
-        accumulation,
-    ]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed builds with ninja
-    environment = os.environ | {
-        "PATH": path,
-        "PYTHONPATH": str(CONFIGS.parent),
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
-    }
-    command = [Path(__file__).with_name("rank.py"), "train", recipe, "--output_dir", folder, *batch, *words]
-    tiny.python("-m", "accelerate.commands.launch", *launcher, *command, env=environment)
+    batch = [f"--per_device_train_batch_size={rows // ranks // accumulation}"]
+    batch += [f"--gradient_accumulation_steps={accumulation}"]
+    launch_script(config, ranks, "rank.py", "train", recipe, "--output_dir", folder, *batch, *words)
     return json.loads((folder / "facts.json").read_text())
 
 

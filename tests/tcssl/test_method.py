@@ -22,7 +22,7 @@ from scl_hf.tcssl.views import views
 
 
 def arguments(**keys):
-    return TCSSLTrainingArguments(**{"warm_rounds": 0, "bf16": False} | keys)
+    return TCSSLTrainingArguments(**{"warm_rounds": 0, "bf16": False, "balance_classes": False} | keys)
 
 
 def tracker_with(consistency, confidence):
@@ -43,10 +43,14 @@ def test_a_and_c_have_the_values_worked_out_by_hand():
     assert seen == pytest.approx([0, -0.25 * a, -0.75 * 0.25 * a], abs=1e-6)
 
 
-@given(st.integers(0, 999), st.integers(2, 6), st.floats(0.05, 1), st.sampled_from([1, 30]))
-def test_c_follows_the_slides_formula(seed, classes, rate, scale):
+@given(st.integers(0, 999), st.integers(2, 6), st.floats(0.05, 1), st.sampled_from([1, 30]), st.sampled_from([1, 0.5]))
+def test_c_follows_the_slides_formula(seed, classes, rate, scale, temperature):
     logits = scale * np.random.default_rng(seed).normal(size=(4, 5, classes))
-    tracker, p, expected = TimeConsistencyTracker(5, rate), softmax(logits, axis=2), np.zeros(5)
+    tracker, p, expected = (
+        TimeConsistencyTracker(5, rate, temperature),
+        softmax(logits / temperature, axis=2),
+        np.zeros(5),
+    )
     for t in range(4):
         tracker.update(torch.from_numpy(logits[t]))
         for x in range(5 if t else 0):
@@ -58,7 +62,7 @@ def test_c_follows_the_slides_formula(seed, classes, rate, scale):
 
 @pytest.mark.parametrize(("selection", "expected"), [("time_consistency", [1, 3]), ("confidence", [0, 4])])
 def test_the_top_k_are_selected_but_not_the_near_certain(selection, expected):
-    sampler = TimeConsistencySampler(2, 5, arguments(selection=selection, first_share=0.4, max_confidence=0.99))
+    sampler = TimeConsistencySampler([0] * 2, 5, arguments(selection=selection, first_share=0.4, max_confidence=0.99))
     sampler.select(0, tracker_with([-3.0, -1, 0, -0.5, -2], [0.9, 0.6, 0.999, 0.7, 0.95]))
     assert sampler.selected.tolist() == expected
 
@@ -67,7 +71,7 @@ def test_the_top_k_are_selected_but_not_the_near_certain(selection, expected):
     ("keys", "expected"), [({"sample_selection": True}, [0.6, 0.3, 0.1]), ({"selection": "uniform"}, [1 / 3] * 3)]
 )
 def test_sampling_draws_in_proportion_to_exp_c_or_uniformly(keys, expected):
-    sampler = TimeConsistencySampler(2, 3, arguments(first_share=0.3, last_share=0.3, **keys))
+    sampler = TimeConsistencySampler([0] * 2, 3, arguments(first_share=0.3, last_share=0.3, **keys))
     tracker, counts = tracker_with(np.log([0.6, 0.3, 0.1]).tolist(), [0.6] * 3), Counter()
     for number in range(3000):
         sampler.select(number, tracker)
@@ -75,15 +79,23 @@ def test_sampling_draws_in_proportion_to_exp_c_or_uniformly(keys, expected):
     assert [counts[index] / 3000 for index in range(3)] == pytest.approx(expected, abs=0.03)
 
 
+def test_each_class_is_selected_in_its_share_of_the_labels():
+    sampler = TimeConsistencySampler([0, 0, 1], 8, arguments(first_share=0.37, balance_classes=True))
+    sampler.select(0, tracker_with([0.0, -1, -2, -3, -4, -5, -6, -7], [0.1, 0.2, 0.3, 0.4, 0.1, 0.9, 0.8, 0.7]))
+    assert sampler.selected.tolist() == [0, 5, 6]
+
+
 def test_k_is_zero_in_the_warm_rounds_and_then_grows_by_one_factor():
     sampler = TimeConsistencySampler(
-        2, 800, arguments(warm_rounds=2, num_train_epochs=6, first_share=0.125, last_share=1)
+        [0] * 2, 800, arguments(warm_rounds=2, num_train_epochs=6, first_share=0.125, last_share=1)
     )
     assert [sampler.wanted(number) for number in range(6)] == pytest.approx([0, 0, 100, 200, 400, 800], abs=1)
 
 
 def test_a_round_repeats_the_labelled_images_to_match_the_selected():
-    sampler = TimeConsistencySampler(3, 12, arguments(round_size=24, per_device_train_batch_size=4, first_share=1))
+    sampler = TimeConsistencySampler(
+        [0] * 3, 12, arguments(round_size=24, per_device_train_batch_size=4, first_share=1)
+    )
     sampler.select(0, tracker_with([0.0] * 12, [0.6] * 12))
     indices, keys = zip(*sampler, strict=True)
     assert (Counter(indices[::2]), sorted(indices[1::2])) == ({0: 4, 1: 4, 2: 4}, list(range(3, 15)))
@@ -93,7 +105,7 @@ def test_a_round_repeats_the_labelled_images_to_match_the_selected():
 def test_a_million_images_are_tracked_in_linear_memory_and_selected_from():
     tracker, sampler = (
         TimeConsistencyTracker(10**6, 0.3),
-        TimeConsistencySampler(10, 10**6, arguments(first_share=0.25)),
+        TimeConsistencySampler([0] * 10, 10**6, arguments(first_share=0.25)),
     )
     for _ in range(2):
         tracker.update(torch.randn(10**6, 4))

@@ -18,11 +18,11 @@ from transformers import (
     pipeline,
 )
 
-from scl_hf import TCSSLTrainer, TCSSLTrainingArguments, WideResNetConfig, WideResNetForImageClassification
+from scl_hf import ConvNetConfig, ConvNetForImageClassification, TCSSLTrainer, TCSSLTrainingArguments
 from scl_hf.errors import InputError
 from scl_hf.tcssl.data import PictureData, PictureOptions, class_names
+from scl_hf.tcssl.networks import PRESETS
 from scl_hf.tcssl.pictures import Examples, Pictures
-from scl_hf.tcssl.wide_resnet import PRESETS
 from tests import small, tiny
 
 PROCESSOR = ViTImageProcessor(size={"height": 16, "width": 16})
@@ -31,7 +31,7 @@ ROWS = [{"image": small.swatch(n % 3, n), "label": n % 3} for n in range(36)]
 
 def trainer_for(folder, train, **keys):
     torch.manual_seed(0)
-    model = WideResNetForImageClassification(WideResNetConfig(hidden_sizes=[8, 8], blocks=1, num_labels=3))
+    model = ConvNetForImageClassification(ConvNetConfig(hidden_sizes=[8, 8], blocks=1, num_labels=3))
     rounds = {"num_train_epochs": 4, "warm_rounds": 1, "round_size": 32, "per_device_train_batch_size": 8}
     more = {"unlabelled_dataset": keys.pop("unlabelled", None), "processing_class": PROCESSOR}
     args = TCSSLTrainingArguments(str(folder), **small.QUIET | rounds | {"learning_rate": 0.01} | keys)
@@ -139,7 +139,7 @@ def test_any_classifier_trains_and_the_stock_pipeline_gives_our_scores(kind, pre
 @pytest.mark.parametrize(("name", "millions"), [("wrn-28-2", 1.5), ("wrn-28-135", 26.0), ("wrn-37-2", 5.9)])
 def test_the_wide_resnets_have_their_published_sizes(name, millions):
     with torch.device("meta"):
-        model = WideResNetForImageClassification(WideResNetConfig(**PRESETS[name], num_labels=10))
+        model = ConvNetForImageClassification(ConvNetConfig(**PRESETS[name], num_labels=10))
     assert model.num_parameters() / 1e6 == pytest.approx(millions, abs=0.07)
 
 

@@ -1,0 +1,93 @@
+"""The CamVid study: SCL and its supervised control on the test split. `--speed` times their steps instead."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from runs import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
+from scl_hf import SCLForSemanticSegmentation, SCLTrainer
+from scl_hf.evaluation.text import table
+from scl_hf.segmentation.data import PairOptions, load_pairs
+from scl_hf.segmentation.plot import draw_overlays
+from scl_hf.training.allocator import reusing_memory
+from scl_hf.training.recipe import load_recipe
+
+DATA = f"{os.environ['SCL_DATA_DIR']}/segmentation/camvid"
+WORDS = [f"--dataset_name={DATA}"]
+ARMS = {"supervised": Arm("camvid", [*WORDS, SUPERVISED], 2), "scl": Arm("camvid", WORDS, 2)}
+REPEATS = 12
+
+
+def tested(folder: Path) -> dict[str, dict[str, float]]:
+    return scores(folder, "test", "--denoising_steps", "1", "5")
+
+
+def medians(*calls: Callable[[], object]) -> list[float]:
+    """Taken in turns, after two rounds of warm-up."""
+    seconds: list[list[float]] = [[] for _ in calls]
+    for _ in range(2 + REPEATS):
+        for call, taken in zip(calls, seconds, strict=True):
+            start = time.perf_counter()
+            call()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[2:]) for taken in seconds]
+
+
+def step_of(objective: str, folder: Path) -> Callable[[], None]:
+    recipe = load_recipe("camvid", [*WORDS, f"--objective={objective}", f"--output_dir={folder}"])
+    pairs, _ = recipe.task.load_data(recipe.options, None, recipe.args)
+    trainer = SCLTrainer(recipe.task.load_model(recipe.options, recipe.args), recipe.args, train_dataset=pairs)
+    model, optimizer = trainer.accelerator.prepare(trainer.model.train(), trainer.create_optimizer())
+    batches = iter(trainer.get_train_dataloader())
+
+    def step() -> None:
+        trainer.compute_loss(model, next(batches)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def speed(folder: Path) -> None:
+    model = SCLForSemanticSegmentation.from_pretrained(folder / "scl-0")
+    photo, *_ = load_pairs(PairOptions(dataset_name=DATA), "validation").open(0)
+    with reusing_memory(torch.device("cpu")):
+        control, ours = medians(step_of("supervised", folder), step_of("scl", folder))
+    one, five = medians(lambda: model.segment(photo, 1), lambda: model.segment(photo, 5))
+    print(f"A training step: {ours:.3f} s with SCL, {control:.3f} s without; {ours / control:.2f} times.")
+    print(f"A prediction: {five:.3f} s in five steps, {one:.3f} s in one; {five / one:.2f} times.")
+
+
+def draw(runs: dict[str, list[Path]], path: Path) -> None:
+    photo, truth, _ = load_pairs(PairOptions(dataset_name=DATA), "test").open(0)
+    control, model = (SCLForSemanticSegmentation.from_pretrained(runs[name][0]) for name in ARMS)
+    masks = {"true mask": truth, "supervised": control.segment(photo)}
+    masks |= {"SCL, 1 step": model.segment(photo, 1), "SCL, 5 steps": model.segment(photo, 5)}
+    draw_overlays(photo, masks, model.config.classes, columns=2).savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = study_parser(__doc__, "camvid")
+    parser.add_argument("--speed", action="store_true")
+    options = parser.parse_args()
+    if options.speed:
+        return speed(options.output_dir)
+    runs = train(ARMS, options, then=tested)
+    tables = {name: list(map(tested, folders)) for name, folders in runs.items()}
+    columns = [(name, steps) for name, seeds in tables.items() for steps in seeds[0]["miou"]]
+    rows = [
+        (metric, *(spread([seed[metric][steps] for seed in tables[name]], 1, 100) for name, steps in columns))
+        for metric in tables["scl"][0]
+        if metric != "loss"
+    ]
+    print(table(("%", *(f"{name}, {steps}" for name, steps in columns)), rows))
+    print({name: f"{len(folders)} seeds of {core_minutes(folders)} core-minutes" for name, folders in runs.items()})
+    draw(runs, options.output_dir / "camvid.jpg")
+
+
+if __name__ == "__main__":
+    main()
