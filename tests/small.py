@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import timm
 import yaml
 from PIL import Image
+from transformers import AutoModelForImageClassification, ConvNextImageProcessor, ResNetConfig, ViTConfig
 
 from scl_hf.cli.main import main
 
@@ -50,6 +52,20 @@ def write_swatches(root):
             for number in range(count):
                 swatch(label, 100 * offset + number).save(root / split / name / f"{number}.png")
     return root
+
+
+def save_classifier(kind, folder):
+    if kind == "timm":
+        timm.models.save_for_hf(timm.create_model("test_resnet"), str(folder), safe_serialization=True)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"model_args": None}))  # as on the Hub
+        return
+    config = {
+        "vit": ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8, image_size=32),
+        "resnet": ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic"),
+    }[kind]
+    AutoModelForImageClassification.from_config(config).save_pretrained(folder)
+    ConvNextImageProcessor(size={"shortest_edge": 32}).save_pretrained(folder)
 
 
 def keys(task, folder):

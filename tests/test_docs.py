@@ -1,17 +1,23 @@
 """The manual's Python examples run, on a tiny model in place of the one that they name."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 
+from scl_hf import IndependentSetConfig, SCLForIndependentSet
+from tests import small
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run_example(page, backbone_folder):
+def run_example(page, backbone_folder="", **replacements):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M", backbone_folder), {"__name__": __name__})
+    for old, new in {"HuggingFaceTB/SmolLM2-135M": backbone_folder, **replacements}.items():
+        code = code.replace(old, new)
+    exec(code, {"__name__": __name__})
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +38,34 @@ def test_the_adapter_example_saves_an_adapter(backbone_folder):
 def test_the_task_of_ones_own_learns(backbone_folder, capsys):
     run_example("docs/own-task.md", backbone_folder)
     assert float(capsys.readouterr().out.splitlines()[-1]) < 0.05  # predicting the mean gives 0.32
+
+
+def test_the_particles_example_learns_to_drift(capsys):
+    run_example("docs/nbody.md")
+    assert float(capsys.readouterr().out.splitlines()[-1]) < 0.05  # standing still gives 1
+
+
+def test_the_graph_example_finds_the_petersen_graphs_four(capsys):
+    SCLForIndependentSet(IndependentSetConfig(num_layers=1)).save_pretrained("runs/mis-rb")
+    run_example("docs/independent-set.md")
+    assert len(json.loads(capsys.readouterr().out)) == 4
+
+
+@pytest.mark.slow
+def test_the_segmentation_example_gives_a_mask_of_the_photos_size(capsys):
+    for image, name in zip(small.scene(0, 45, 71), ("street.jpg", "street.png"), strict=True):
+        image.save(name)
+    run_example("docs/segmentation.md")
+    assert capsys.readouterr().out.splitlines()[-1] == "(45, 71)"
+
+
+def test_the_tcssl_example_classifies(capsys):
+    small.save_classifier("resnet", Path("base"))
+    Path("unlabelled").mkdir()
+    for number, name in enumerate(["cat.jpg", "dog.jpg", "unlabelled/0.jpg", "unlabelled/1.jpg"]):
+        small.swatch(number % 2, number).save(name)
+    run_example("docs/tcssl.md", **{"microsoft/resnet-50": "base", "1e-4": "1e-2"})
+    assert capsys.readouterr().out.splitlines()[-1].startswith("[{'label': 'cat'")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

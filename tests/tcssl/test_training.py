@@ -1,19 +1,13 @@
 import csv
-import json
 import shutil
 from dataclasses import replace
 
 import datasets
 import pytest
-import timm
 import torch
 from safetensors.torch import load_file
 from transformers import (
-    AutoModelForImageClassification,
-    ConvNextImageProcessor,
-    ResNetConfig,
     TrainerCallback,
-    ViTConfig,
     ViTImageProcessor,
     pipeline,
 )
@@ -107,23 +101,9 @@ def test_the_teacher_is_the_moving_average_of_the_student(tmp_path):
     torch.testing.assert_close(trainer.teacher.model.classifier.bias, seen[0] / 4 + seen[1] / 4 + seen[2] / 2)
 
 
-def save_classifier(kind, folder):
-    if kind == "timm":
-        timm.models.save_for_hf(timm.create_model("test_resnet"), str(folder), safe_serialization=True)
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | {"model_args": None}))  # as on the Hub
-        return
-    config = {
-        "vit": ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8, image_size=32),
-        "resnet": ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic"),
-    }[kind]
-    AutoModelForImageClassification.from_config(config).save_pretrained(folder)
-    ConvNextImageProcessor(size={"shortest_edge": 32}).save_pretrained(folder)
-
-
 @pytest.mark.parametrize(("kind", "pretrained"), [("vit", True), ("resnet", False), ("timm", True)])
 def test_any_classifier_trains_and_the_stock_pipeline_gives_our_scores(kind, pretrained, tmp_path):
-    save_classifier(kind, tmp_path / "base")
+    small.save_classifier(kind, tmp_path / "base")
     words = ["--model_name_or_path", tmp_path / "base", f"--pretrained={pretrained}", "--max_steps=4"]
     small.scl("train", small.recipe("tcssl", tmp_path), *words)
     assert not list((tmp_path / "out").glob("*.py"))
