@@ -1,5 +1,6 @@
 # CamVid's 11 classes on a CPU. Needs the vision extra, and --dataset_name with the data.
 task: segmentation
+class_names: [sky, building, pole, road, pavement, tree, sign_symbol, fence, car, pedestrian, bicyclist]
 unlabelled_index: 11
 encoder: resnet18.a1_in1k
 decoder: fpn

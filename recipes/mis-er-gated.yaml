@@ -1,5 +1,5 @@
 # The paper's network and objective on ER graphs, for a GPU of 40 GB or more. Needs the graph extra.
-# Labelling takes about six hours on one core, once.
+# Labelling takes about six hours on one core, once: do it first, with --dry_run.
 task: mis
 dataset_name: er
 train_graphs: 10000

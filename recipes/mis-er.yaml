@@ -5,7 +5,7 @@ train_graphs: 300
 validation_graphs: 8
 test_graphs: 32
 label_seconds: 0.2
-reference_seconds: 2
+reference_seconds: 1.5
 network: light
 num_layers: 8
 layer_repeats: 4

@@ -18,9 +18,9 @@ from tests.small import scl
 
 METRICS = {"nbody": "mse", "mis": "drop", "segmentation": "miou", "tcssl": "accuracy"}
 WRITTEN = {
-    "nbody": ["two.predicted.csv"],
-    "mis": ["ring.set.txt"],
-    "segmentation": ["photo.mask.png", "photo.overlay.png"],
+    "nbody": ["two.csv.predicted.csv"],
+    "mis": ["ring.txt.set.txt"],
+    "segmentation": ["photo.jpg.overlay.png", "photo.jpg.predicted.png"],
     "tcssl": ["predictions.csv"],
 }
 
@@ -91,7 +91,7 @@ def test_training_goes_on_from_a_trained_model_but_never_writes_over_it(run, tmp
 
 def test_bf16_stays_near_float32(run, tmp_path):
     _, folder = run
-    scl("train", folder / "recipe.yaml", "--output_dir", tmp_path, "--bf16", "--max_steps=1")
+    scl("train", folder / "recipe.yaml", "--output_dir", tmp_path, "--bf16", "--max_steps=3")
     first, expected = (tiny.logged(small.history(path), "loss")[0] for path in (tmp_path, folder / "out"))
     assert first == pytest.approx(expected, rel=0.05)
 

@@ -1,16 +1,30 @@
 """Tables with pictures in them: Parquet files, hub data sets, or text files of paths."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from scl_hf.data.cache import cached
-from scl_hf.data.sources import Row, Source
+from scl_hf.data.images import folder_images
+from scl_hf.data.sources import READERS, Row, Source, file_format
 from scl_hf.errors import InputError
 
-IMAGE_COLUMNS = ("image", "img", "pixel_values", "photo")
+IMAGE_COLUMNS = ("image", "img", "pixel_values", "photo", "file_name")
+
+
+def is_image_folder(name: str) -> bool:
+    """Whether `name` has pictures in files, and no table that says what they are."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir() or any(any(folder.rglob(pattern)) for pattern in ("*.parquet", "*.arrow")):
+        return False
+    for path in folder.iterdir():
+        with suppress(InputError, StopIteration, KeyError):  # a file that is no table of pictures
+            find_column(next(READERS[file_format(path.name)](str(path)))[1], IMAGE_COLUMNS, name)
+            return False
+    return any(folder_images(folder))
 
 
 def find_column(columns: Iterable[str], names: Sequence[str], place: str) -> str:
@@ -36,7 +50,7 @@ def image_cell(row: Row, names: Sequence[str]) -> dict[str, Any]:
 
 
 def stored_rows(
-    sources: Callable[[], list[Source]], pictures: Mapping[str, Sequence[str]], texts: Mapping[str, Sequence[str]]
+    sources: Sequence[Source], pictures: Mapping[str, Sequence[str]], texts: Mapping[str, Sequence[str]]
 ) -> Any:
     """A `datasets.Dataset` on disk, with each row's "place". Keys are its columns, and values the names to look for.
 
@@ -47,7 +61,6 @@ def stored_rows(
 
     cell = pyarrow.struct({"bytes": pyarrow.large_binary(), "path": pyarrow.string()})
     schema = pyarrow.schema(dict.fromkeys(["place", *texts], pyarrow.string()) | dict.fromkeys(pictures, cell))
-    opened = sources()
 
     def convert(row: Row) -> dict[str, Any]:
         values = {name.strip().lower(): value for name, value in row.values.items() if value is not None}
@@ -57,13 +70,13 @@ def stored_rows(
         return {"place": row.place, **found, **{key: image_cell(row, names) for key, names in pictures.items()}}
 
     def build(folder: Path) -> None:
-        rows = (convert(row) for source in opened for row in source)
+        rows = (convert(row) for source in sources for row in source)
         with pyarrow.ipc.new_stream(str(folder / "images.arrow"), schema) as writer:
             while batch := list(islice(rows, 64)):
                 writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
 
-    key = [[(source.name, source.fingerprint) for source in opened], pictures, texts, os.getcwd()]
+    key = [[(source.name, source.fingerprint) for source in sources], pictures, texts, os.getcwd()]
     rows = Dataset.from_file(str(cached(key, build) / "images.arrow"))
     if not len(rows):
-        raise InputError(f"{opened[0].name} has no rows. Add some, or leave it out.")
+        raise InputError(f"{sources[0].name} has no rows. Add some, or leave it out.")
     return rows

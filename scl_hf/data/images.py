@@ -20,7 +20,7 @@ ImageSource = str | os.PathLike[str] | bytes | Image.Image | Mapping[str, Any]
 """A path, a file's bytes, an open picture, or a `datasets` cell with "bytes" or "path"."""
 
 
-def _folder_images(folder: Path) -> Iterator[Path]:
+def folder_images(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
         # A link to a folder above would lead round in circles.
@@ -34,7 +34,7 @@ def image_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     for path in (Path(path).expanduser() for path in paths):
         if not path.exists():
             raise InputError(f"{path} does not exist (looked for {path.absolute()}).")
-        found = sorted(_folder_images(path)) if path.is_dir() else [path]
+        found = sorted(folder_images(path)) if path.is_dir() else [path]
         if not found:
             raise InputError(f"There is no {_FORMAT_NAMES} file in {path}.")
         files += found
@@ -75,13 +75,6 @@ def open_photo(source: ImageSource, name: str | None = None) -> Image.Image:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def is_image_folder(name: str) -> bool:
-    """Pictures in files, and not in tables."""
-    folder = Path(name).expanduser()
-    tables = any(any(folder.rglob(pattern)) for pattern in ("*.parquet", "*.arrow")) if folder.is_dir() else True
-    return not tables and any(_folder_images(folder))
 
 
 def name_of(source: ImageSource, otherwise: str) -> str:

@@ -25,7 +25,9 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev", "eval", "evaluation"},
     "test": {"test", "testing"},
 }
-SPLIT_FOLDER = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
+SPLIT_FOLDER = re.compile(
+    r"(train(ing)?|val(id(ation)?)?|test(ing)?)([\W_]?(set|data|images|split|\d+))?", re.IGNORECASE
+)
 _METADATA_FILES = {
     "dataset_info.json",
     "dataset_infos.json",

@@ -49,7 +49,11 @@ def load_split(options: SplitOptions, split: str, opener: Opener[E]) -> E:
     holds_out = split != "test" and "validation" not in held and not options.eval_dataset_name
     key = options.dataset_train_split if split == "train" or holds_out else held.get(split, split)
     if key not in splits:
-        way_out = "Set dataset_train_split." if split == "train" or holds_out else "Set --split or --eval_dataset_name."
+        way_out = (
+            "Set dataset_train_split."
+            if split == "train" or holds_out
+            else "Pass --split validation, or --eval_dataset_name."
+        )
         raise InputError(f"{name} has no {key} split, only {', '.join(splits)}. {way_out}")
     examples = splits[key]()
     if not holds_out:

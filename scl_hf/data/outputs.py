@@ -10,13 +10,10 @@ from scl_hf.errors import InputError
 
 
 def output_paths(inputs: Sequence[str | Path], folder: Path, endings: Sequence[str]) -> list[list[Path]]:
-    """For each input, a path in `folder` for each ending. Subfolders are kept, so no two paths are equal."""
+    """Each input's path in `folder` with each ending. Whole names and subfolders are kept, so all paths differ."""
     sources = [Path(os.path.abspath(path)) for path in inputs]
     root = os.path.commonpath([source.parent for source in sources])
-    names = [source.relative_to(root) for source in sources]
-    if len({str(name.with_suffix("")).casefold() for name in names}) == len(set(names)):
-        names = [name.with_suffix("") for name in names]
-    paths = [[folder / f"{name}{ending}" for ending in endings] for name in names]
+    paths = [[folder / f"{source.relative_to(root)}{ending}" for ending in endings] for source in sources]
     taken = {source.resolve() for source in sources}
     for path in (path for group in paths for path in group):
         if path.resolve() in taken:

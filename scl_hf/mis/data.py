@@ -1,6 +1,6 @@
 """Labelled graphs, generated or read from a folder, and kept on disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,26 @@ class GraphOptions:
                 raise InputError(f"{name} must be above 0, not {value}.")
 
 
-def load_graphs(options: GraphOptions, split: str, limit: int | None = None) -> list[Example]:
+@dataclass
+class LabelledGraphs:
+    """Labelled when they are first read. Each source is what fixes a graph, and the function that makes it."""
+
+    sources: list[tuple[object, Callable[[], Graph]]]
+    seconds: float
+
+    def fingerprint(self) -> str:
+        """Not of the labels: a search against the clock finds other sets on another machine."""
+        return hash_values([key for key, _ in self.sources])
+
+    def __iter__(self) -> Iterator[Example]:
+        for start in tqdm(range(0, len(self.sources), CHUNK), "Labelling graphs", unit_scale=CHUNK, delay=2):
+            keys, makers = zip(*self.sources[start : start + CHUNK], strict=True)
+            name = f"mis-{FORMAT_VERSION}-{hash_values(self.seconds, keys)}"
+            arrays = load_file(kept(name, partial(_label, makers, self.seconds)) / "graphs.safetensors")
+            yield from ({field: arrays[f"{field}.{index}"] for field in _FIELDS} for index in range(len(keys)))
+
+
+def load_graphs(options: GraphOptions, split: str, limit: int | None = None) -> LabelledGraphs:
     """The first graphs of a split. A generated graph depends on its family, split and place alone."""
     if split not in SPLITS:
         raise InputError(f"There is no split {split!r}. Use {', '.join(SPLITS)}.")
@@ -54,15 +73,7 @@ def load_graphs(options: GraphOptions, split: str, limit: int | None = None) -> 
         sources = [((path.suffixes, hash_file(str(path))), partial(read_graph, path)) for path in paths]
         for path in paths:  # a bad file is found before the solver spends its time
             read_graph(path)
-
-    seconds = options.label_seconds if split == "train" else options.reference_seconds
-    examples: list[Example] = []
-    for start in tqdm(range(0, len(sources), CHUNK), f"Labelling {split} graphs", unit_scale=CHUNK, delay=2):
-        keys, makers = zip(*sources[start : start + CHUNK], strict=True)
-        folder = kept(f"mis-{FORMAT_VERSION}-{hash_values(seconds, keys)}", partial(_label, makers, seconds))
-        arrays = load_file(folder / "graphs.safetensors")
-        examples += [{name: arrays[f"{name}.{i}"] for name in _FIELDS} for i in range(len(keys))]
-    return examples
+    return LabelledGraphs(sources, options.label_seconds if split == "train" else options.reference_seconds)
 
 
 def graph_files(dataset_name: str, split: str) -> list[Path]:

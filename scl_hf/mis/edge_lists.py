@@ -25,7 +25,10 @@ _COLUMN_NAMES = [
     ("node1", "node2"),
     ("nodea", "nodeb"),
     ("id1", "id2"),
+    ("sourceid", "targetid"),
+    ("fromid", "toid"),
 ]
+_NAME_THEM = "Head the two columns that hold nodes `source` and `target`"
 
 Row = tuple[int, list[str]]
 
@@ -47,14 +50,16 @@ def read_edge_list(lines: list[str], path: str) -> Graph:
                 f"{path}, line {number}: an edge needs two nodes, but this has {' '.join(cells)!r:.60}. Begin a "
                 "comment with #, write a lone node as a loop (`a a`), or name the file's format with --format."
             )
-        if header is None and len(cells) > _MOST_UNNAMED_COLUMNS:
+        if header is None and len(cells) > 2 and not _weighted_edge(cells):
             raise InputError(
-                f"{path}, line {number}: {len(cells)} columns are too many for an edge. Head the two that hold "
-                "nodes `source` and `target`, or name the file's format with --format."
+                f"{path}, line {number}: {' '.join(cells)!r:.60} is more than two nodes and a weight. {_NAME_THEM}, "
+                "or name the file's format with --format."
             )
         ends += [position.setdefault(cells[column], len(position)) for column in columns]
     if not position:
         raise InputError(f"{path} has a header and no edges.")
+    if header is None and len(sample) > 2:
+        _refuse_doubtful_start(sample, ends, path)
     _refuse_two_spellings(list(position), path)
     return Graph.from_edges(list(position), np.array(ends).reshape(-1, 2))
 
@@ -62,13 +67,16 @@ def read_edge_list(lines: list[str], path: str) -> Graph:
 def _rows(lines: list[str], path: str) -> Iterator[Row]:
     """The cells of each row that is not empty, a comment or a spreadsheet's `sep=` line."""
     texts = [
-        (number, line.partition(" {")[0])  # networkx ends a row with a dictionary
+        (number, re.sub(r"^\s*\((.*)\),?\s*$", r"\1", line.partition(" {")[0]))  # as Python and networkx print them
         for number, line in enumerate(lines, 1)
-        if line.strip(_DELIMITERS + '"') and not line.lstrip().startswith(("#", "%", "sep="))
+        if line.strip(_DELIMITERS + '"') and not line.lstrip().startswith(("# ", "%", "sep="))
     ]
-    sample = [re.sub('"[^"]*"', "_", text).strip() for _, text in texts[:_SAMPLE_ROWS]]
+    uncommented = (text for _, text in texts if not text.lstrip().startswith("#"))
+    sample, headed = [re.sub('"[^"]*"', "_", text).strip() for text in islice(uncommented, _SAMPLE_ROWS)], False
     delimiter = next((mark for mark in _DELIMITERS if 2 * sum(mark in text for text in sample) > len(sample)), " ")
     for number, text in texts:
+        if text.lstrip().startswith("#") and not (headed and delimiter in text):  # below a header, #tag is a name
+            continue
         spaced = delimiter == " " or (delimiter == "\t" and "\t" not in text)
         try:
             words = " ".join(text.split()) if spaced else text
@@ -81,7 +89,13 @@ def _rows(lines: list[str], path: str) -> Iterator[Row]:
         if spaced and cells[1:] and _NUMBER.fullmatch(cells[0]) is None and not all(map(_NUMBER.fullmatch, cells[2:])):
             cells = cells if _named_columns(cells) else [text.strip()]  # a sentence, or names with spaces
         if cells:
+            headed = headed or bool(_named_columns(cells))
             yield number, cells
+
+
+def _weighted_edge(cells: list[str]) -> bool:
+    first, second, *rest = (bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    return len(cells) <= _MOST_UNNAMED_COLUMNS and all(rest) and (second or not first)  # not `1 -> 2`
 
 
 def _named_columns(cells: list[str]) -> tuple[int, int] | None:
@@ -98,9 +112,25 @@ def _header(sample: list[Row], path: str) -> tuple[int, tuple[int, int]]:
     first = numeric.index(True) if any(numeric) else 0
     if not all(numeric[first:]) or any(_NUMBER.fullmatch(cell) for _, cells in sample[:first] for cell in cells[:2]):
         return 0, (0, 1)
+    if first and len(sample[first - 1][1]) == len(sample[first][1]) > 2:
+        names = [cell.lower() for cell in sample[first - 1][1]]
+        if "u" in names and "v" in names:
+            return first, (names.index("u"), names.index("v"))
+        raise InputError(f"{path}, line {sample[first - 1][0]}: these names do not tell the columns. {_NAME_THEM}.")
     if first:
         logger.warning("%s: the words above line %d are taken for a heading, not for nodes.", path, sample[first][0])
     return first, (0, 1)
+
+
+def _refuse_doubtful_start(sample: list[Row], ends: list[int], path: str) -> None:
+    (number, first), *rest = sample
+    counts = len(first) == 2 and all(len(cells) > 2 for _, cells in rest)
+    heading = not any(map(_NUMBER.fullmatch, first)) and min(ends[2:]) > max(ends[:2])  # names that never return
+    if counts or heading:
+        raise InputError(
+            f"{path}, line {number}: {' '.join(first)!r:.60} may be a heading or an edge. "
+            f"{_NAME_THEM}, in its place or above it."
+        )
 
 
 def _refuse_two_spellings(names: list[str], path: str) -> None:

@@ -110,15 +110,15 @@ class SCLForIndependentSet(SCLModel):
             sample = only._replace(keys=fold(keys, left)).sample
             yield sample(self.config.temperature) if left or number else only.greedy()
 
-    @torch.no_grad()
     def candidates(
         self, graph: Graph, denoising_steps: int | None = None, chains: int = CHAINS
     ) -> Iterator[np.ndarray]:
         """The mask of the set at each step of each chain."""
         graphs = GraphBatch(**{name: value.to(self.device) for name, value in collate([as_example(graph)]).items()})
         for number in range(chains):
-            for sets in self.chain(graphs, denoising_steps or self.config.denoising_steps, number):
-                yield sets[0].cpu().numpy()
+            with self.predicting():
+                sets = torch.cat(list(self.chain(graphs, denoising_steps or self.config.denoising_steps, number)))
+            yield from sets.cpu().numpy()
 
     def solve(self, graph: Any, denoising_steps: int | None = None, chains: int = CHAINS) -> list[Any]:
         """The nodes of the largest set of all steps and chains, for a `Graph` or a networkx graph."""

@@ -21,9 +21,12 @@ def read_optima(path: str, limit: int | None = None) -> list[Example]:
             raise InputError(
                 f"{path}, row {number}: give a file, an optimum of 1 or more and, if there is a problem, mis or clique."
             )
-        graph = read_graph(Path(path).parent / cells["file"], cells.get("format", "").lower() or None)
-        example = as_example(graph.complement() if problem == "clique" else graph)
-        examples.append({**example, "optimum": np.array(int(optimum))})
+        try:
+            graph = read_graph(Path(path).parent / cells["file"], cells.get("format", "").lower() or None)
+            example = as_example(graph.complement() if problem == "clique" else graph)
+        except InputError as error:
+            raise InputError(f"{path}, row {number}: {error}") from None
+        examples.append({**example, "optimum": np.array(int(optimum)), "place": np.array(f"{path}, row {number}")})
     if not examples:
         raise InputError(f"{path} lists no graphs. Give the columns file and optimum.")
     return examples

@@ -25,6 +25,10 @@ def draw_sets(graph: Graph, sets: Mapping[str, np.ndarray]) -> Figure:
     edges, network = graph.edges(), networkx.empty_graph(len(graph))
     network.add_edges_from(edges.tolist())
     places = np.array(list(networkx.spring_layout(network, k=2 / len(graph) ** 0.5, seed=0).values()))
+    if (graph.degrees == 0).any() and len(edges):  # lone nodes drift far out, and would squeeze the rest
+        places -= places[graph.degrees > 0].mean(0)
+        radii = np.linalg.norm(places, axis=1)
+        places *= np.minimum(1, 1.3 * np.quantile(radii[graph.degrees > 0], 0.98) / radii)[:, None]
     side = max(2.6, 7 / len(sets))
     figure = Figure((side * len(sets), side + 0.3), layout="constrained")
     area = min(50 * side, 60 * side**2 / len(graph) ** 0.75)

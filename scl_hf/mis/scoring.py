@@ -29,8 +29,8 @@ class SetScoringOptions(ScoringOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.chains < 1 or self.solver_seconds < 0 or (self.temperature or 0) < 0:
-            raise InputError("--chains must be 1 or more, and --solver_seconds and --temperature cannot be negative.")
+        if self.chains < 1 or self.solver_seconds < 0 or (self.temperature is not None and self.temperature <= 0):
+            raise InputError("--chains must be 1 or more, --solver_seconds 0 or more, and --temperature above 0.")
 
 
 def set_metrics(totals: Mapping[str, Tensor]) -> dict[str, float]:
@@ -52,6 +52,12 @@ def score_sets(model: SCLForIndependentSet, examples: Sequence[Example], args: A
         rows[f"KaMIS, {settings.solver_seconds:g} s a graph"] = _solved(
             partial(kamis, seconds=settings.solver_seconds), mine
         )
+    for index, example in enumerate(mine):
+        if (best := max(sizes[index] for sizes, _ in rows.values())) > example.get("optimum", best):
+            raise InputError(
+                f"{example['place']}: a set of {best} was found, more than the optimum of {example['optimum']}. "
+                "Correct it or, if it is a clique's, add a column problem that says clique."
+            )
     shares = gather_object([(rows, [int(example.get("optimum") or example["labels"].sum()) for example in mine])])
     references, table = torch.tensor([size for _, sizes in shares for size in sizes]), {}
     for name in rows:

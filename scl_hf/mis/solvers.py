@@ -7,6 +7,9 @@ import numpy as np
 from scl_hf.errors import require
 from scl_hf.mis.graph import Graph
 
+# A search stalls after about the longer of these, so more time goes to more searches.
+SEARCH_SECONDS, SECONDS_AN_ENTRY = 0.02, 5e-7
+
 
 def kamis(graph: Graph, seconds: float) -> np.ndarray:
     """The largest set that KaMIS's local search finds in `seconds`."""
@@ -16,7 +19,9 @@ def kamis(graph: Graph, seconds: float) -> np.ndarray:
     chosen = graph.degrees == 0
     if not chosen.all():
         lists = chszlablib.Graph.from_csr(graph.offsets, graph.neighbours)
-        chosen[chszlablib.IndependenceProblems.online_mis(lists, time_limit=seconds).vertices] = True
+        each = max(SEARCH_SECONDS, SECONDS_AN_ENTRY * len(graph.neighbours))
+        search, count = chszlablib.IndependenceProblems.online_mis, max(1, round(seconds / each))
+        chosen[max((search(lists, seconds / count, seed).vertices for seed in range(count)), key=len)] = True
     return minimum_degree(graph, chosen)  # now and then KaMIS leaves a free node out
 
 

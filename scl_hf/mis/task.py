@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from scl_hf.data.hashing import hash_bytes
 from scl_hf.data.options import option
 from scl_hf.data.outputs import output_paths
 from scl_hf.errors import InputError
-from scl_hf.mis.batch import Example, collate
-from scl_hf.mis.data import GraphOptions, load_graphs
+from scl_hf.mis.batch import collate
+from scl_hf.mis.data import GraphOptions, LabelledGraphs, load_graphs
 from scl_hf.mis.graph import Graph
 from scl_hf.mis.model import CHAINS, SCLForIndependentSet
 from scl_hf.mis.optima import read_optima
@@ -58,22 +57,28 @@ class IndependentSetTask(Task):
     prediction_options = SetPredictionOptions
 
     def load_data(self, options: IndependentSetOptions, processor: None, args: Any) -> tuple[Any, Any]:
-        held_out = load_graphs(options, "validation")  # the smaller first, in case its folder is missing
-        return load_graphs(options, "train"), held_out
+        return load_graphs(options, "train"), load_graphs(options, "validation")
 
     def load_test_data(self, options: IndependentSetOptions, processor: None, args: Any, settings: Any) -> Any:
         if settings.optima:
             return read_optima(settings.optima, settings.limit)
-        return load_graphs(options, settings.split, settings.limit)
+        return list(load_graphs(options, settings.split, settings.limit))
 
     def load_model(self, options: IndependentSetOptions, args: Any) -> SCLForIndependentSet:
         architecture = ("network", "hidden_size", "num_layers", "layer_repeats")
         model: SCLForIndependentSet = build_model(SCLForIndependentSet, options, architecture)
         return model
 
-    def fingerprint(self, dataset: Sequence[Example]) -> str:
-        # Not the labels: a search against the clock finds other sets on another machine.
-        return hash_bytes(example[name] for example in dataset for name in ("degrees", "neighbours"))
+    def preview(self, options: IndependentSetOptions, args: Any) -> str:
+        train, held_out = map(list, self.load_data(options, None, args))
+        nodes, size = np.mean([(len(example["labels"]), example["labels"].sum()) for example in train], axis=0)
+        return f"{len(train):,} graphs and {len(held_out):,} held out. Sets have {size:.2f} of {nodes:.0f} nodes."
+
+    def fingerprint(self, dataset: LabelledGraphs) -> str:
+        return dataset.fingerprint()
+
+    def prepare(self, dataset: Any, processor: None, args: Any, split: str) -> Any:
+        return list(dataset) if isinstance(dataset, LabelledGraphs) else dataset
 
     def collator(self, processor: None) -> Callable[[list[Any]], Any]:
         return collate

@@ -125,8 +125,8 @@ class Systems(Dataset[dict[str, Tensor]]):
         particles = int(self.sizes.max())
         if min(size, len(self)) > largest_batch(particles):
             raise InputError(
-                f"{size} systems of {particles} particles are too many for one batch, whose memory grows with the "
-                f"square of the particles. Set {key} to {largest_batch(particles)} or less."
+                f"The largest system has {particles} particles, and a batch's memory grows with the square of that. "
+                f"Set {key} to {largest_batch(particles)} or less."
             )
 
 

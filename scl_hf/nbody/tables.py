@@ -30,16 +30,22 @@ def _plain(column: str) -> str:
     return re.sub(r"[\W_]", "", column.lower())
 
 
+_KNOWN = set(map(_plain, INPUTS + TARGETS))
+
+
 def read_particles(rows: Iterable[Row], *, targets: bool | None) -> Table:
     """Without a `system` column, a file is one system. With `targets=None`, they are read if the first row has them."""
     members, names, numbers = defaultdict[tuple[str, str], list[int]](list), list[str](), []
-    marks: dict[str, str] = {}
+    marks, others = dict[str, str](), defaultdict[tuple[str, str], list[str]](list)
     for row in rows:
         cells = {_plain(column): value for column, value in row.values.items()}
         if targets is None:
             targets = all(cells.get(_plain(column)) not in (None, "") for column in TARGETS)
         numbers.append([_number(cells, column, row, marks) for column in INPUTS + TARGETS * targets])
-        name = cells.get("system", 0)
+        name = cells.get("system", cells.get("systemid", Path(row.source).stem))
+        if not cells.keys() & {"system", "systemid"}:
+            for column in cells.keys() - _KNOWN:
+                others[row.source, column].append(str(cells[column]))
         if name is None or not (name := str(name).strip()):
             raise InputError(f"{row.place}: system is empty. Name the system in every row.")
         group = members[row.source, name]
@@ -52,6 +58,11 @@ def read_particles(rows: Iterable[Row], *, targets: bool | None) -> Table:
         names.append(name)
     if not numbers:
         raise InputError(f"There are no particles. Write a row for each, under the columns {', '.join(INPUTS)}.")
+    for (source, column), values in others.items():
+        if 1 < len(set(values)) < len(values):
+            raise InputError(
+                f"{source}: the column {column} may tell systems apart. Name it system, or add one that is."
+            )
     table = np.array(numbers)
     return Table(Systems.of([table[group] for group in members.values()]), names, np.concatenate([*members.values()]))
 

@@ -108,8 +108,11 @@ class NBodyTask(Task):
 @torch.no_grad()
 def predict_positions(model: SCLForNBody, systems: Systems, steps: int | None = None) -> Tensor:
     """[particles, 3], in the order of `systems`."""
-    parts = []
-    for chosen in torch.arange(len(systems)).split(1 + largest_batch(int(systems.sizes.max())) // 32):
-        batch = {name: value.to(model.device) for name, value in systems.padded(chosen).items() if name != "labels"}
-        parts.append(model(**batch, denoising_steps=steps).logits[batch["particle_mask"]].cpu())
-    return torch.cat(parts)
+    positions = torch.empty(len(systems.table), 3)
+    for size in systems.sizes.unique().tolist():  # so that nothing is padded
+        for chosen in (systems.sizes == size).nonzero()[:, 0].split(1 + largest_batch(size) // 32):
+            batch = {name: value.to(model.device) for name, value in systems.padded(chosen).items() if name != "labels"}
+            positions[systems.starts[chosen, None] + torch.arange(size)] = model(
+                **batch, denoising_steps=steps
+            ).logits.cpu()
+    return positions

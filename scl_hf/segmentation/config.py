@@ -24,7 +24,7 @@ class SegmentationConfig(SCLModelConfig):
         "AutoModelForSemanticSegmentation": "SCLForSemanticSegmentation",
     }
 
-    classes: dict[Any, str] = field(default_factory=lambda: {0: "background", 1: "object"})
+    classes: dict[Any, str] = field(default_factory=dict)  # unset: `id2label`
     unlabelled_index: int = 255
     class_weights: list[float] | None = None
 
@@ -42,7 +42,9 @@ class SegmentationConfig(SCLModelConfig):
     color_jitter: float = 0.0
 
     def __post_init__(self, **kwargs: Any) -> None:
-        named = {int(value): name for value, name in self.classes.items()}  # JSON's keys are text
+        given = self.classes or self.id2label or {0: "background", 1: "object"}
+        pairs = given.items() if isinstance(given, dict) else enumerate(given)
+        named = {int(value): name for value, name in pairs}  # JSON's keys are text
         self.classes = {value: named[value] for value in sorted(named) if value != self.unlabelled_index}
         if len(self.classes) < 2 or not 0 <= min(self.classes) <= max(self.classes) <= LARGEST_VALUE:
             raise InputError(f"There must be two classes or more, with values from 0 to {LARGEST_VALUE}.")

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from scl_hf.data.csv_reader import read_csv
-from scl_hf.data.image_tables import IMAGE_COLUMNS, stored_rows
-from scl_hf.data.images import is_image_folder
+from scl_hf.data.image_tables import IMAGE_COLUMNS, is_image_folder, stored_rows
 from scl_hf.data.locations import Location, find_splits
 from scl_hf.data.named_splits import SplitOptions, load_split
 from scl_hf.data.options import option
@@ -43,7 +42,7 @@ def _splits(name: str, config: str | None) -> dict[str, Callable[[], Pairs]]:
         return Pairs(complete(rows))
 
     def of_table(sources: Callable[[], list[Source]]) -> Pairs:
-        return Pairs(stored_rows(sources, {"image": IMAGE_COLUMNS, "mask": MASK_COLUMNS}, {}))
+        return Pairs(stored_rows(sources(), {"image": IMAGE_COLUMNS, "mask": MASK_COLUMNS}, {}))
 
     if is_image_folder(name):
         return {split: partial(of_files, rows) for split, rows in folder_pairs(Path(name).expanduser()).items()}
@@ -53,7 +52,7 @@ def _splits(name: str, config: str | None) -> dict[str, Callable[[], Pairs]]:
 
 def find_classes(options: PairOptions, *splits: Pairs) -> tuple[dict[int, str], int]:
     """Each class's value and name, and the unlabelled value: from the recipe, a list in the folder, or the masks."""
-    listed = _listed(Path(options.dataset_name).expanduser())
+    listed = listed_classes(options.dataset_name)
     unlabelled = options.unlabelled_index
     if unlabelled is None:
         named = (value for value, name in listed.items() if name.lower() in UNLABELLED_NAMES)
@@ -67,14 +66,38 @@ def find_classes(options: PairOptions, *splits: Pairs) -> tuple[dict[int, str], 
             f"{options.dataset_name}: besides the unlabelled value {unlabelled} there is only {list(classes)}. "
             f"If {unlabelled} is a class, as in black and white masks, set unlabelled_index: -1."
         )
+    if (
+        not listed
+        and options.unlabelled_index is None
+        and unlabelled in names
+        and max(classes) - min(classes) >= len(classes)
+    ):
+        raise InputError(
+            f"{options.dataset_name}: the masks hold the values {str(list(names))[1:-1]:.80}, so 255 may be a class. "
+            "Set unlabelled_index to -1 if it is, else to 255. Masks resized with smoothing have stray values."
+        )
+    if listed.get(unlabelled, "void").lower() not in UNLABELLED_NAMES:
+        logger.warning("unlabelled_index is %s, so the class %r is left out.", unlabelled, listed[unlabelled])
     if not listed:
         logger.info("The classes are the masks' values, %s, and %s is unlabelled.", list(classes), unlabelled)
+    check_names(options, classes)
     for pairs in splits:
         pairs.check_values(classes, unlabelled)
     return classes, unlabelled
 
 
-def _listed(folder: Path) -> dict[int, str]:
+def check_names(options: PairOptions, classes: dict[int, str]) -> None:
+    """Refuse evaluation data whose own list gives a value another name."""
+    source = options.eval_dataset_name or options.dataset_name
+    for value, name in ({} if options.class_names else listed_classes(source)).items():
+        if classes.get(value, name).casefold() not in (name.casefold(), str(value)):
+            raise InputError(f"{source} calls the value {value} {name!r}, not {classes[value]!r}. Number them alike.")
+
+
+def listed_classes(name: str) -> dict[int, str]:
+    """From the list in a data set's folder, or beside its file."""
+    given = Path(name).expanduser()
+    folder = given.parent if given.is_file() else given
     path = next((folder / name for name in (NAMED_CLASSES, ADE_CLASSES) if (folder / name).is_file()), None)
     try:
         if path is None:

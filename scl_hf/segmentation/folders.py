@@ -23,7 +23,8 @@ def folder_pairs(root: Path) -> dict[str, list[dict[str, str]]]:
         masked = any(map(_MASK_FOLDER.fullmatch, folders)) or bool(_MASK_ENDING.search(path.stem))
         patterns = (_MASK_FOLDER, _IMAGE_FOLDER, SPLIT_FOLDER)
         rest = [name for name in folders if not any(pattern.fullmatch(name) for pattern in patterns)]
-        split = split_of(Path(*(re.sub("(?i)annot", " ", name) for name in folders)))
+        named = [name for name in folders if SPLIT_FOLDER.fullmatch(name)][:1]  # so not `train_station` below it
+        split = split_of(Path(*(re.sub("(?i)annot", " ", name) for name in named or folders)))
         pair = found[split, "/".join([*rest, _MASK_ENDING.sub("", path.stem)]).casefold()]
         if (other := pair.setdefault("mask" if masked else "image", path)) != path:
             raise InputError(f"{other} and {path} both claim the same place in a pair. Remove or rename one.")

@@ -136,13 +136,13 @@ class SCLForSemanticSegmentation(SCLModel):
     def forward(self, pixel_values: Tensor, labels: Tensor | None = None, **settings: Any) -> SCLOutput:  # type: ignore[override]
         return super().forward(labels, pixel_values=pixel_values, **settings)
 
-    @torch.no_grad()
     def segment_steps(
         self, image: ImageSource, denoising_steps: int | None = None, *, last: bool = False
     ) -> Iterator[np.ndarray]:
         """As `segment`, after every step."""
         pixels = torch.from_numpy(np.array(open_photo(image))).permute(2, 0, 1)[None].to(self.device)
-        steps = list(self.predict_steps(self.encode(pixels), denoising_steps or self.config.denoising_steps))
+        with self.predicting():
+            steps = list(self.predict_steps(self.encode(pixels), denoising_steps or self.config.denoising_steps))
         values = np.array(list(self.config.classes), np.min_scalar_type(max(self.config.classes)))
         for prediction in steps[-1:] if last else steps:
             yield values[class_map(prediction.logits[0], pixels.shape[-2:]).cpu().numpy()]

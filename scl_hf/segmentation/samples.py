@@ -24,6 +24,7 @@ class Samples(Dataset[dict[str, Tensor]]):
         self.pairs, self.config = pairs, config
         self.numbers = np.full(LARGEST_VALUE + 1, IGNORE, np.int16)
         self.numbers[list(config.classes)] = range(len(config.classes))
+        self.numbers[np.arange(len(self.numbers)) == config.unlabelled_index] = IGNORE
 
     def __len__(self) -> int:
         return len(self.pairs)

@@ -14,7 +14,7 @@ from scl_hf.data.options import option
 from scl_hf.data.outputs import output_paths
 from scl_hf.errors import InputError, require
 from scl_hf.segmentation.config import MULTIPLE, SegmentationConfig
-from scl_hf.segmentation.data import PairOptions, find_classes, load_pairs
+from scl_hf.segmentation.data import PairOptions, check_names, find_classes, load_pairs
 from scl_hf.segmentation.metrics import class_ious, overall
 from scl_hf.segmentation.model import SCLForSemanticSegmentation
 from scl_hf.segmentation.pairs import Pairs, as_pairs
@@ -66,6 +66,7 @@ class SegmentationTask(Task):
 
     config: SegmentationConfig
     from_data: dict[str, Any]
+    tested: SegmentationOptions
     by_class = False
 
     def load_data(self, options: SegmentationOptions, processor: None, args: Any) -> tuple[Pairs, Pairs]:
@@ -81,6 +82,7 @@ class SegmentationTask(Task):
         return train, held_out
 
     def load_test_data(self, options: SegmentationOptions, processor: None, args: Any, settings: Any) -> Pairs:
+        self.tested = options
         return load_pairs(options, settings.split, settings.limit)
 
     def preview(self, options: SegmentationOptions, args: Any) -> str:
@@ -130,6 +132,9 @@ class SegmentationTask(Task):
     def score(self, trainer: Any, examples: Pairs, settings: Any) -> Scores:
         """A column for each number of steps, since the classes make many rows."""
         _set_sides(self.config, settings.test_sides)
+        check_names(self.tested, self.config.classes)
+        if self.tested.unlabelled_index is not None:
+            self.config.unlabelled_index = self.tested.unlabelled_index
         self.by_class, table = True, dict[str, dict[str, float]]()
         for steps, metrics in super().score(trainer, examples, settings).items():
             for name, value in metrics.items():
@@ -142,7 +147,7 @@ class SegmentationTask(Task):
     ) -> Iterator[str]:
         from scl_hf.segmentation.plot import draw_overlays, mask_image
 
-        endings, classes = (".mask.png", ".overlay.png", ".steps.png"), model.config.classes
+        endings, classes = (".predicted.png", ".overlay.png", ".steps.png"), model.config.classes
         named = {Path(name) for name in inputs}
         files = [path for path in image_files(inputs) if path in named or not path.name.endswith(endings)]
         if not files:

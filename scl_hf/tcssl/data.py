@@ -1,6 +1,6 @@
 """The pictures that a recipe asks for: in class folders or in tables, and with labels hidden for an experiment."""
 
-import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from scl_hf.data.image_tables import IMAGE_COLUMNS, stored_rows
-from scl_hf.data.images import image_files, is_image_folder
-from scl_hf.data.locations import SPLIT_FOLDER, Location, find_splits, split_of
+from scl_hf.data.image_tables import IMAGE_COLUMNS, is_image_folder, stored_rows
+from scl_hf.data.locations import Location, find_splits, split_of
 from scl_hf.data.named_splits import SplitOptions, load_split
 from scl_hf.data.options import option
 from scl_hf.data.sources import ArrowSource, FileSource, Source
 from scl_hf.errors import InputError
-from scl_hf.tcssl.pictures import LABEL_COLUMNS, Pictures
-
-UNLABELLED = re.compile(r"unlabell?ed|unsup(ervised)?", re.IGNORECASE)
+from scl_hf.tcssl.folders import UNLABELLED, folder_labels
+from scl_hf.tcssl.pictures import LABEL_COLUMNS, Pictures, declared_names
 
 Splits = dict[str, Callable[[], Pictures]]
 
@@ -46,7 +44,7 @@ class PictureData:
 
         def splits(name: str, config: str | None) -> Splits:
             found = self.splits(name, config).items()
-            return {key: partial(of, name, key, opener) for key, opener in found if not UNLABELLED.fullmatch(key)}
+            return {key: partial(of, name, key, opener) for key, opener in found if not UNLABELLED.search(key)}
 
         return load_split(self.options, split, splits)
 
@@ -55,7 +53,7 @@ class PictureData:
         if options.labelled_samples is not None:
             train = _hide(train, options.labelled_samples, seed)
         splits = self.splits(options.dataset_name, options.dataset_config)
-        more = [item for key in splits if UNLABELLED.fullmatch(key) for item in splits[key]().items]
+        more = [item for key in splits if UNLABELLED.search(key) for item in splits[key]().items]
         more += splits[options.dataset_train_split]().where(labelled=False).items
         if options.unlabelled_dataset_name:
             others = self.splits(options.unlabelled_dataset_name, None)
@@ -70,6 +68,12 @@ def class_names(pictures: Pictures) -> list[str]:
         raise InputError(
             f"There is only the class {names[0]!r}. Give a folder for each class, or a column named label."
         )
+    spellings: dict[str, str] = {}
+    for name in [] if pictures.class_names else names:
+        # Single letters may well differ in case alone.
+        other = spellings.setdefault(unicodedata.normalize("NFC", name.casefold() if name[1:] else name), name)
+        if other != name:
+            raise InputError(f"The classes {other!r} and {name!r} look like one. Spell it in one way, or rename one.")
     return names
 
 
@@ -78,8 +82,8 @@ def _hide(pictures: Pictures, count: int, seed: int) -> Pictures:
     for index in np.random.default_rng(seed).permutation(len(pictures)):
         members[pictures.items[index].label].append(index)
     each, rest = divmod(count, len(members))
-    if rest or not 0 < each <= (most := min(map(len, members.values()))):
-        most = min(map(len, members.values()))
+    most = min(map(len, members.values()))
+    if rest or not 0 < each <= most:
         raise InputError(
             f"labelled_samples must be a multiple of the {len(members)} classes, up to {most * len(members)}."
         )
@@ -90,53 +94,29 @@ def _hide(pictures: Pictures, count: int, seed: int) -> Pictures:
 
 
 def _splits(name: str, config: str | None, processor: Any) -> Splits:
+    def of_files(labels: dict[Path, str | None]) -> Pictures:
+        return Pictures.of(list(labels), list(labels.values()), list(map(str, labels)), processor)
+
+    def of_tables(sources: Callable[[], list[Source]]) -> Pictures:
+        parts = [_of_table(source, processor) for source in sources()]
+        return Pictures(
+            [item for part in parts for item in part.items],
+            next(filter(None, (part.class_names for part in parts)), None),
+        )
+
     if is_image_folder(name):
-        found = _folder_splits(Path(name).expanduser()).items()
-        return {
-            key: cache(partial(Pictures.of, [*files], [*files.values()], [*map(str, files)], processor))
-            for key, files in found
-        }
-    tables = find_splits(Location(path=name, name=config), streaming=False).items()
-    return {key: cache(partial(_of_table, sources, processor)) for key, sources in tables}
+        return {key: cache(partial(of_files, files)) for key, files in folder_labels(Path(name).expanduser()).items()}
+    tables = find_splits(Location(path=name, name=config), streaming=False)
+    return {key: cache(partial(of_tables, sources)) for key, sources in tables.items()}
 
 
-def _folder_splits(root: Path) -> dict[str, dict[Path, str | None]]:
-    """Each file's class is its first folder below the split's. Without folders in it, `train` is a class."""
-    paths = {path: path.relative_to(root).parts[:-1] for path in image_files([root])}
-    by_split = any(len(folders) > 1 and SPLIT_FOLDER.fullmatch(folders[0]) for folders in paths.values())
-    splits: dict[str, dict[Path, str | None]] = defaultdict(dict)
-    for path, folders in paths.items():
-        split = "train"
-        if by_split and folders and not UNLABELLED.fullmatch(folders[0]):
-            if not SPLIT_FOLDER.fullmatch(folders[0]):
-                raise InputError(f"{root / folders[0]} is none of train, validation, test and unlabelled. Move it.")
-            split, folders = split_of(Path(folders[0])), folders[1:]
-        if folders and re.fullmatch("(?i)labell?ed", folders[0]):
-            folders = folders[1:]
-        splits[split][path] = folders[0] if folders and not UNLABELLED.fullmatch(folders[0]) else None
-    return splits
-
-
-def _of_table(sources: Callable[[], list[Source]], processor: Any) -> Pictures:
-    opened = sources()
-    rows, names = (
-        stored_rows(lambda: opened, {"image": IMAGE_COLUMNS}, {"label": LABEL_COLUMNS}),
-        _declared_names(opened[0]),
-    )
-    # A column of numbers with gaps is often stored as floats.
-    labels = [label and re.sub(r"^(-?\d+)\.0$", r"\1", label.strip()) for label in rows["label"][:]]
-    by_number = {str(number): name for number, name in enumerate(names or [])}
-    pictures = Pictures.of(
-        rows["image"], [by_number.get(label, label) for label in labels], rows["place"][:], processor
-    )
-    return replace(pictures, class_names=names)
-
-
-def _declared_names(source: Source) -> list[str] | None:
+def _of_table(source: Source, processor: Any) -> Pictures:
     from datasets import Features
     from pyarrow.parquet import read_schema
 
     features = source.dataset.features if isinstance(source, ArrowSource) else {}
     if isinstance(source, FileSource) and source.format == ".parquet":
         features = Features.from_arrow_schema(read_schema(source.path))
-    return next((getattr(features[name], "names", None) for name in LABEL_COLUMNS if name in features), None)
+    rows = stored_rows([source], {"image": IMAGE_COLUMNS}, {"label": LABEL_COLUMNS})
+    labels = [None] * len(rows) if UNLABELLED.search(Path(source.name).name) else rows["label"][:]
+    return Pictures.of(rows["image"], labels, rows["place"][:], processor, declared_names(features))

@@ -9,6 +9,9 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 from scl_hf.tcssl.arguments import TCSSLTrainingArguments
 from scl_hf.training.model import IGNORE
 
+# Plain "consistency_loss" is SCL's term.
+LOGGED = ("label_loss", "pseudo_label_loss", "teacher_consistency_loss", "contrastive_loss")
+
 
 class Losses(NamedTuple):
     """Each is a mean over its images: the first over the labelled ones, the others over the selected ones."""

@@ -1,5 +1,7 @@
 """A set of pictures with their labels, as the trainer reads it."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -17,6 +19,24 @@ from scl_hf.tcssl.pixels import stored_pixels
 from scl_hf.training.model import IGNORE
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
+NO_LABEL = ("", "-1", "nan", "n/a", "?", "unlabelled", "unlabeled")
+
+
+def _label_column(values: Mapping[str, Any]) -> Any:
+    columns = {name.lower(): value for name, value in values.items()}
+    return next((columns[name] for name in LABEL_COLUMNS if name in columns), None)
+
+
+def declared_names(features: Mapping[str, Any]) -> list[str] | None:
+    return getattr(_label_column(features), "names", None)
+
+
+def _label(value: Any) -> str | int | None:
+    if isinstance(value, str):
+        value = re.sub(r"^(-?\d+)\.0$", r"\1", value.strip())  # numbers with gaps are often stored as floats
+    elif value is not None and not math.isnan(value):
+        value = int(value)
+    return None if value is None or str(value).lower() in NO_LABEL else value
 
 
 @lru_cache(16)
@@ -40,20 +60,24 @@ class Pictures:
 
     @classmethod
     def of(
-        cls, sources: Sequence[ImageSource], labels: Sequence[Any], places: Sequence[str], processor: Any
+        cls,
+        sources: Sequence[ImageSource],
+        labels: Sequence[Any],
+        places: Sequence[str],
+        processor: Any,
+        class_names: list[str] | None = None,
     ) -> "Pictures":
-        """A label that is None, empty or -1 is none."""
-        file = stored_pixels(sources, places, processor)
-        given = (
-            None if label is None or str(label).strip().lower() in ("", "-1", "nan") else label for label in labels
-        )
-        return cls([Picture(file, row, *each) for row, each in enumerate(zip(given, places, strict=True))])
+        """With `class_names`, labels are their numbers."""
+        file, names = stored_pixels(sources, places, processor), {str(n): x for n, x in enumerate(class_names or [])}
+        given = (names.get(str(label), label) for label in map(_label, labels))
+        return cls([Picture(file, row, *each) for row, each in enumerate(zip(given, places, strict=True))], class_names)
 
     @classmethod
     def of_rows(cls, rows: Any, processor: Any, *, labelled: bool = True) -> "Pictures":
         """From a list or data set of pictures, or of dicts with an image and perhaps a label."""
-        if not (hasattr(rows, "__len__") and len(rows)) or isinstance(rows, str | Mapping):
-            raise InputError("Give a list or a data set of known length, with an image in each row.")
+        if not (hasattr(rows, "__len__") and len(rows)) or isinstance(rows, str | Mapping) or hasattr(rows, "iloc"):
+            raise InputError("Give a list or a datasets.Dataset, with an image in each row.")
+        names = declared_names(getattr(rows, "features", {}))
         if hasattr(rows, "cast_column"):  # a `datasets.Dataset`, whose pictures would all be decoded at once
             from datasets import Image
 
@@ -63,9 +87,9 @@ class Pictures:
         for number, row in enumerate(rows, 1):
             values = row if isinstance(row, Mapping) else {"image": row}
             sources.append(values[find_column(values, IMAGE_COLUMNS, f"Row {number}")])
-            label = next((values[name] for name in LABEL_COLUMNS if name in values), None) if labelled else None
-            labels.append(label if label is None or isinstance(label, str) else int(label))
-        return cls.of(sources, labels, [name_of(source, f"Row {n}") for n, source in enumerate(sources, 1)], processor)
+            labels.append(_label_column(values) if labelled else None)
+        places = [name_of(source, f"Row {number}") for number, source in enumerate(sources, 1)]
+        return cls.of(sources, labels, places, processor, names)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -91,6 +115,8 @@ class Examples(Dataset[dict[str, Any]]):
         known, unknown = (pictures.where(labelled=labelled).items for labelled in (True, False))
         numbers: dict[Any, int] = {None: IGNORE} | {number: number for number in range(len(class_names))}
         numbers |= {name: number for number, name in enumerate(class_names)}
+        if class_names[0] == "LABEL_0":  # a model whose classes have only numbers takes the data's order
+            numbers |= {name: number for number, name in enumerate((pictures.class_names or [])[: len(class_names)])}
         if stray := next((item for item in known if item.label not in numbers), None):
             classes = ", ".join(class_names)
             raise InputError(f"{stray.place}: {stray.label!r} is not among the model's classes: {classes:.200}.")

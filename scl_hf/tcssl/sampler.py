@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from torch.utils.data import Sampler
 
 from scl_hf.core.randomness import fold, uniform
+from scl_hf.errors import InputError
 from scl_hf.tcssl.arguments import TCSSLTrainingArguments
 from scl_hf.tcssl.tracker import TimeConsistencyTracker
 
@@ -28,6 +29,11 @@ class TimeConsistencySampler(Sampler[tuple[int, int]]):
         step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         self.steps = math.ceil((args.round_size or max(2 * unlabelled, len(labels), SMALLEST_ROUND)) / step)
         self.rounds = math.ceil(args.max_steps / self.steps if args.max_steps > 0 else args.num_train_epochs)
+        if self.rounds <= args.warm_rounds and args.objective is None:
+            raise InputError(
+                f"The run has {self.rounds} rounds of {self.steps} steps, so none is left after {args.warm_rounds} "
+                "warm ones. Lower warm_rounds or round_size, or train for longer."
+            )
         self.size, self.round, self.selected = self.steps * step, 0, torch.zeros(0, dtype=torch.long)
 
     def wanted(self, number: int) -> int:

@@ -18,6 +18,7 @@ from scl_hf.errors import InputError, require
 from scl_hf.tcssl.arguments import SETTINGS, TCSSLTrainingArguments
 from scl_hf.tcssl.collator import TCSSLDataCollator
 from scl_hf.tcssl.data import PictureData, PictureOptions, class_names
+from scl_hf.tcssl.losses import LOGGED
 from scl_hf.tcssl.networks import PRESETS, ConvNetConfig, ConvNetForImageClassification
 from scl_hf.tcssl.pictures import Examples, Pictures
 from scl_hf.tcssl.pixels import Scale, processed, square_processor
@@ -165,7 +166,7 @@ class TCSSLTask(Task):
         return {"logits": logits, "totals": {"label_loss": losses, "items": (labels >= 0).long(), "right": right}}
 
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
-        names = {"accuracy": "right", "pseudo_label_loss": "pseudo_label_loss", "contrastive_loss": "contrastive_loss"}
+        names = {"accuracy": "right"} | {name: name for name in LOGGED[1:]}
         return {name: float(totals[key] / totals["items"]) for name, key in names.items() if key in totals}
 
     def trainer_class(self) -> Any:

@@ -17,7 +17,7 @@ from transformers import Trainer, TrainerCallback
 from scl_hf.errors import InputError
 from scl_hf.tcssl.arguments import TCSSLTrainingArguments
 from scl_hf.tcssl.collator import TCSSLDataCollator
-from scl_hf.tcssl.losses import losses
+from scl_hf.tcssl.losses import LOGGED, losses
 from scl_hf.tcssl.pictures import Examples, Pictures
 from scl_hf.tcssl.quality import persistence, pick_groups, selection_quality
 from scl_hf.tcssl.sampler import TimeConsistencySampler
@@ -97,10 +97,14 @@ class TCSSLTrainer(SCLTrainer):
             return
         examples = self.train_dataset
         self.sampler = TimeConsistencySampler(examples.labels[: examples.labelled], examples.unlabelled, args)
-        self.tracker = TimeConsistencyTracker(examples.unlabelled, args.tracker_rate, args.tracker_temperature)
         self.teacher = Teacher(self.model, args.teacher_rate)
         self.add_callback(self.teacher)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        settings = self.args.tracker_rate, self.args.tracker_temperature
+        self.tracker = TimeConsistencyTracker(self.train_dataset.unlabelled, *settings)
         self._groups, self._scoring_seconds = torch.zeros(0, 2, 0, dtype=torch.long), 0.0
+        return super().train(*args, **kwargs)
 
     def _compile(self, **options: Any) -> None:
         self.model.compile(**options)
@@ -162,7 +166,7 @@ class TCSSLTrainer(SCLTrainer):
         loss = terms.total(self.args)
         self._require_finite("loss", loss.item())
         counts = {"items": logits.new_ones(1), "examples": logits.new_full((1,), len(logits))}
-        self._meter.add(counts | {f"{name}_loss": value[None] for name, value in terms._asdict().items()})
+        self._meter.add(counts | {name: value[None] for name, value in zip(LOGGED, terms, strict=True)})
         return loss
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

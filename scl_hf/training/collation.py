@@ -14,7 +14,15 @@ def content_key(example: Any) -> int:
     digest = hashlib.blake2b(digest_size=8)
     for value in example.values() if isinstance(example, Mapping) else [example]:
         if isinstance(value, torch.Tensor):
-            digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+            digest.update(
+                value.detach()
+                .cpu()
+                .flatten()
+                .clone(memory_format=torch.contiguous_format)
+                .view(torch.uint8)
+                .numpy()
+                .data
+            )
         elif isinstance(value, np.ndarray):
             digest.update(value.tobytes())
         elif isinstance(value, list | tuple | str | int | float):

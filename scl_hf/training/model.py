@@ -1,6 +1,7 @@
 """The base classes of SCL models."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -106,6 +107,17 @@ class SCLModel(SCLPreTrainedModel):
     def scores(self, prediction: Prediction, labels: Tensor) -> Totals:
         """More evaluation totals, one row an example, for `Task.metrics`."""
         return {}
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """Evaluation mode without gradients. Training leaves a model in the mode in which BatchNorm would change."""
+        training = self.training
+        try:
+            with torch.no_grad():
+                self.eval()
+                yield
+        finally:
+            self.train(training)
 
     def predict_steps(self, features: Any, steps: int, keys: Tensor | None = None) -> Iterator[Prediction]:
         """Yield the prediction of each denoising step. Without `keys` the noise is fixed, so results repeat."""

@@ -41,7 +41,7 @@ class LoggedPlot(NamedTuple):
     name: str
     title: str
     caption: str
-    panels: Mapping[str, str]  # title -> the log's key
+    lines: Mapping[str, str]  # label -> the log's key; each run has a panel
 
 
 @dataclass

@@ -78,7 +78,7 @@ def test_a_tables_pictures_are_read_by_index_from_bytes_or_paths(tmp_path):
     (tmp_path / "last.png").write_bytes(contents.pop())
     cells = [{"bytes": content, "path": None} for content in contents] + [{"bytes": None, "path": "last.png"}]
     parquet.write_table(pyarrow.table({"img": cells}), tmp_path / "rows.parquet")
-    sources = find_splits(Location(path=str(tmp_path / "rows.parquet")), streaming=False)["train"]
+    sources = find_splits(Location(path=str(tmp_path / "rows.parquet")), streaming=False)["train"]()
     rows = stored_rows(sources, {"img": ["image", "img"]}, {})
     assert [open_photo(rows[index]["img"]).getpixel((0, 0))[0] for index in (69, 3, 65)] == [69, 3, 65]
     assert rows[3]["place"].endswith("rows.parquet, row 4")

@@ -108,3 +108,6 @@ def test_evaluate_scores_against_a_table_of_optima(tmp_path):
     assert table.pop("reference") == {"size": 2.5}
     assert len(table) == 5
     assert {(row["size"], row["drop"], row["matched"]) for row in table.values()} == {(2, 0.125, 0.5)}
+    (tmp_path / "optima.csv").write_text("file,optimum,problem\ntriangle.txt,2,clique\n")
+    with pytest.raises(SystemExit, match="row 2: a set of 3 was found, more than the optimum of 2"):
+        small.scl("evaluate", tmp_path / "model", "--optima", tmp_path / "optima.csv")

@@ -34,6 +34,8 @@ WRITERS = {
     "a.mtx": matrix_market,
     "a.edgelist": lambda g: lines(networkx.generate_edgelist(g)),
     "a.csv": lambda g: lines(["My graph", "", "Weight;Source;Target", *(f"0,5;{u};{v}" for u, v in g.edges)]),
+    "pandas.csv": lambda g: lines([",u,v", *(f"{n},{u},{v}" for n, (u, v) in enumerate(g.edges))]),
+    "printed.edgelist": lambda g: lines(g.edges),
     "a.tsv": lambda g: lines(["# note", *(f"{u}\t{v}\t1.5" for u, v in g.edges)]),
 }
 
@@ -55,9 +57,12 @@ def test_every_format_gives_the_edges_that_were_written(tmp_path_factory, name, 
 
 
 def test_names_stay_as_they_are_written(tmp_path):
-    (tmp_path / "a.csv").write_text('from,to\n007,"Lee, Ann"\n7,007\nNew York,New York\n')
+    (tmp_path / "a.csv").write_text('from,to\n007,"Lee, Ann"\n7,007\nNew York,New York\n#a,7\n')
     graph = read_graph(tmp_path / "a.csv")
-    assert (graph.names, graph.edges().tolist()) == (["007", "Lee, Ann", "7", "New York"], [[0, 1], [0, 2]])
+    assert (graph.names, graph.edges().tolist()) == (
+        ["007", "Lee, Ann", "7", "New York", "#a"],
+        [[0, 1], [0, 2], [2, 4]],
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,6 +77,10 @@ def test_names_stay_as_they_are_written(tmp_path):
         ("a.txt", "1 2\n3\n", "line 2: an edge needs two nodes"),
         ("a.txt", "1 2\n2.0 3\n", "both 2 and 2.0"),
         ("a.txt", "\n", "empty"),
+        ("a.txt", "1 -> 2\n2 -> 3\n", "line 1: '1 -> 2' is more than two nodes"),
+        ("a.txt", "3 2\n1 2 1\n2 3 1\n", "line 1: '3 2' may be a heading"),
+        ("a.csv", "person1,person2\nAnn,Bo\nBo,Cy\n", "may be a heading"),
+        ("a.csv", "edge,a,b\n0,10,11\n1,11,12\n", "line 1: these names do not tell"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):

@@ -51,6 +51,7 @@ def test_rows_are_grouped_by_system_however_the_file_was_saved(tmp_path_factory,
         (text("ab", [[0] * 10, ["one"] + [0] * 9]), "row 3: x is 'one'"),
         (text("a", [[0.5, '"1,234"'] + [0] * 8]), "another decimal mark"),
         (text("a", [[0] * 10]).replace("charge", "mass"), "no column charge"),
+        (text("aabb", [[0] * 10] * 4).replace("system", "run"), "the column run may tell systems apart"),
         (text([" "], [[0] * 10]), "system is empty"),
         (text("a" * 1001, [[0] * 10] * 1001), "at most 1,000 particles"),
     ],
@@ -61,7 +62,7 @@ def test_a_bad_table_is_named_with_its_row(tmp_path, content, message):
 
 
 def test_a_single_table_trains_with_whole_systems_held_out_and_has_no_test_split(tmp_path):
-    names = [str(number) for number in range(20) for _ in range(2 + number % 3)]
+    names = [str(number) for number in range(20) for _ in range(1 + number % 3)]
     (tmp_path / "all.csv").write_text(text(names, np.random.default_rng(0).normal(size=(len(names), 10))))
     options = ParticleOptions(dataset_name=str(tmp_path / "all.csv"))
     train, held = (load_systems(options, split) for split in ("train", "validation"))
@@ -86,7 +87,7 @@ def test_predictions_keep_the_files_order_and_names_stay_text(tmp_path):
     names, numbers = ["=1+1", "b", "=1+1", "b", "-3"], torch.randn(5, 10).numpy()
     (tmp_path / "in.csv").write_text(text(names, numbers))
     small.scl("predict", tmp_path / "model", tmp_path / "in.csv", "--output_dir", tmp_path, "--draw")
-    _, *rows = csv.reader((tmp_path / "in.predicted.csv").read_text().splitlines())
+    _, *rows = csv.reader((tmp_path / "in.csv.predicted.csv").read_text().splitlines())
     assert [row[0] for row in rows] == ["'=1+1", "b", "'=1+1", "b", "-3"]
     np.testing.assert_allclose(np.array(rows)[:, 1:].astype(float), numbers[:, :3] + numbers[:, 3:6], atol=1e-5)
-    assert (tmp_path / "in.predicted.png").exists()
+    assert (tmp_path / "in.csv.predicted.png").exists()

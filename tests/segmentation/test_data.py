@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from scl_hf import SegmentationConfig
+from scl_hf import SCLForSemanticSegmentation, SegmentationConfig
 from scl_hf.errors import InputError
 from scl_hf.segmentation.data import PairOptions, find_classes, load_pairs
 from scl_hf.segmentation.pairs import as_pairs, open_mask
@@ -144,3 +144,42 @@ def test_augmentation_moves_the_mask_with_the_photo_and_varies_by_epoch():
 def test_the_real_data_needs_no_keys(name, count, classes, unlabelled):
     pairs, found, index = load(Path(os.environ["SCL_DATA_DIR"], "segmentation", name), "validation")
     assert (len(pairs), len(found), index) == (count, classes, unlabelled)
+
+
+def test_the_outer_folder_decides_the_split(tmp_path):
+    for split in ("train", "val"):
+        for kind, image in zip(("images", "masks"), small.scene(0), strict=True):
+            save(image, tmp_path / split / kind / "train_station/0.png")
+    assert [len(load(tmp_path, split)[0]) for split in ("train", "validation")] == [1, 1]
+
+
+def test_tables_beside_the_pictures_decide_the_splits_and_the_list_names_the_classes(tmp_path):
+    small.write_scenes(tmp_path, [("all", 3)])
+    for name, numbers in (("train", [0]), ("val", [1]), ("test", [2])):
+        (tmp_path / f"{name}.csv").write_text(
+            "image,mask\n" + "".join(f"all/images/{n}.png,all/masks/{n}.png" for n in numbers)
+        )
+    (tmp_path / "id2label.json").write_text('{"0": "a", "1": "b", "2": "void", "255": "c"}')
+    pairs, classes, unlabelled = load(tmp_path)
+    assert (len(pairs), classes, unlabelled) == (1, {0: "a", 1: "b", 255: "c"}, 2)
+
+
+def test_grey_levels_are_not_guessed_at(tmp_path):
+    for n in range(3):
+        photo, mask = small.scene(n)
+        save(photo, tmp_path / f"images/{n}.png")
+        save(mask.point(lambda value: min(255, 128 * value)), tmp_path / f"masks/{n}.png")
+    with pytest.raises(InputError, match="0, 128, 255, so 255 may be a class"):
+        load(tmp_path)
+
+
+def test_evaluate_takes_another_unlabelled_index_and_refuses_other_class_names(tmp_path):
+    config = SegmentationConfig(encoder="test_resnet", test_sides=[64], id2label=dict(enumerate(small.CLASSES)))
+    SCLForSemanticSegmentation(config).save_pretrained(tmp_path / "model")
+    root = small.write_scenes(tmp_path / "data", [("test", 1)])
+    small.scene(0)[1].point(lambda value: min(value, 9)).save(root / "test/masks/0.png")
+    words = ["--dataset_name", root, "--unlabelled_index=9"]
+    assert 0 < small.scores(tmp_path / "model", tmp_path, *words)["pixel_accuracy"]["1 step"] < 1
+    (root / "id2label.json").write_text('{"0": "green", "1": "red"}')
+    with pytest.raises(SystemExit, match="calls the value 0 'green', not 'red'"):
+        small.scl("evaluate", tmp_path / "model", *words)

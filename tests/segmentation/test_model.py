@@ -156,7 +156,19 @@ def test_predict_writes_the_users_own_values_at_the_photos_upright_size(tmp_path
             "--show_steps",
             "--denoising_steps=3",
         )
-    assert sorted(os.listdir(tmp_path / "in")) == ["a.JPG", "a.mask.png", "a.overlay.png", "a.steps.png"]
-    mask = np.asarray(Image.open(tmp_path / "in/a.mask.png"))
+    assert sorted(os.listdir(tmp_path / "in")) == [
+        "a.JPG",
+        "a.JPG.overlay.png",
+        "a.JPG.predicted.png",
+        "a.JPG.steps.png",
+    ]
+    mask = np.asarray(Image.open(tmp_path / "in/a.JPG.predicted.png"))
     assert mask.shape == (71, 45)
     assert set(mask.ravel()) <= {3, 7}
+
+
+def test_segment_leaves_a_model_in_training_mode_as_it_is():
+    model, photo = new().train(), small.scene(0)[0]
+    np.testing.assert_array_equal(model.segment(photo), new().segment(photo))
+    torch.testing.assert_close(model.state_dict(), new().state_dict())
+    assert model.training

@@ -90,7 +90,10 @@ def test_resuming_and_workers_select_the_same_samples(tmp_path, step, workers):
 
 
 def test_the_teacher_is_the_moving_average_of_the_student(tmp_path):
-    trainer, seen = trainer_for(tmp_path, ROWS[:6], unlabelled=ROWS[6:], teacher_rate=0.5, max_steps=3), []
+    trainer, seen = (
+        trainer_for(tmp_path, ROWS[:6], unlabelled=ROWS[6:], teacher_rate=0.5, max_steps=3, warm_rounds=0),
+        [],
+    )
 
     class Recorder(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
@@ -174,3 +177,56 @@ def test_bad_data_is_named_before_training(tmp_path, spoil, words, message):
     spoil(tmp_path / "data")
     with pytest.raises(SystemExit, match=message):
         small.scl("train", recipe, *words)
+
+
+@pytest.mark.parametrize(
+    ("train", "validation"),
+    [("training_set", "val_set"), ("labeled/train", "labeled/val"), ("Train/labelled", "Valid")],
+)
+def test_split_folders_are_no_classes(tmp_path, train, validation):
+    small.write_swatches(tmp_path / "made")
+    for source, target in (("train", train), ("validation", validation), ("test/red", "unlabeled_images")):
+        shutil.copytree(tmp_path / "made" / source, tmp_path / "data" / target)
+    names, examples = counts(tmp_path / "data")
+    assert (names, examples.labelled, examples.unlabelled) == (["blue", "green", "red"], 33, 3)
+
+
+@pytest.mark.parametrize(("name", "message"), [("test", "a class or a split"), ("RED", "look like one")])
+def test_a_doubtful_class_is_named(tmp_path, name, message):
+    root = small.write_swatches(tmp_path) / "train"
+    (root / "blue").rename(root / name)
+    with pytest.raises(InputError, match=message):
+        counts(root)
+
+
+def table(names, labels):
+    features = datasets.Features({"image": datasets.Image(), "Label": datasets.ClassLabel(names=list(names))})
+    rows = [{"image": small.swatch(small.CLASSES.index(label), n), "Label": label} for n, label in enumerate(labels)]
+    return datasets.Dataset.from_list(rows, features)
+
+
+def test_each_files_own_names_give_its_labels_and_an_unlabeled_file_has_none(tmp_path):
+    for name, order in (
+        ("a", small.CLASSES),
+        ("b", small.CLASSES[::-1]),
+        ("unlabeled", small.CLASSES),
+        ("val", small.CLASSES),
+    ):
+        table(order, ["red", "red", "blue"]).to_parquet(tmp_path / f"{name}.parquet")
+    assert counts(tmp_path)[1].labels == [0, 0, 2, 0, 0, 2, -100, -100, -100]
+
+
+def test_a_data_sets_class_names_decide_and_not_their_order():
+    pictures = Pictures.of_rows(table(small.CLASSES[::-1], ["red", "blue"]), PROCESSOR)
+    assert Examples(pictures, small.CLASSES).labels == [0, 2]
+    assert Examples(pictures, ["LABEL_0", "LABEL_1", "LABEL_2"]).labels == [2, 0]
+
+
+def test_a_run_of_warm_rounds_only_is_refused_and_a_second_run_tracks_anew(tmp_path):
+    rows = [*ROWS[:6], *({"image": row["image"], "label": float("nan")} for row in ROWS[6:])]
+    with pytest.raises(InputError, match="none is left after 4 warm"):
+        trainer_for(tmp_path, rows, warm_rounds=4)
+    trainer = trainer_for(tmp_path, rows)
+    for _ in range(2):
+        trainer.train()
+        assert len(tiny.logged(trainer.state.log_history, "selected_share")) == 3

@@ -31,7 +31,7 @@ WIDTH, PANEL_HEIGHT, PANELS_A_ROW = 9.6, 3.3, 2
 LINES, MARKERS = ("-", "--", ":"), "osD^v"
 MOST_MARKERS = 30
 
-Panel = Sequence[Mapping[int, float]]  # a curve for each run, which may be empty
+Panel = Sequence[Mapping[int, float]]  # a curve for each name in the legend, which may be empty
 
 
 class Plot(NamedTuple):
@@ -62,6 +62,8 @@ def draw(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> list[Plot]:
 
 
 def _figures(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> Iterator[tuple[str, str, str, Figure | None]]:
+    labels = [run.label for run in runs]
+
     def logged(key: str) -> Panel:
         return [run.curve(key) for run in runs]
 
@@ -77,42 +79,38 @@ def _figures(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> Iterator
         "Loss",
         "SCL's training loss adds up several terms and sees hints made from the true label. "
         "Compare runs by the held-out loss.",
-        _curves(runs, {training: logged("loss"), "Held-out loss (no hint)": logged("eval_loss")}, "training step"),
+        _curves(labels, {training: logged("loss"), "Held-out loss (no hint)": logged("eval_loss")}, "training step"),
     )
     yield (
         "consistency",
         "The consistency term",
         "How far apart the predictions from two hints are, before the term's weight is applied.",
-        _curves(runs, {"Consistency loss (hinted)": logged("consistency_loss")}, "training step"),
+        _curves(labels, {"Consistency loss (hinted)": logged("consistency_loss")}, "training step"),
     )
     yield (
         "hinted",
         "Against the noise level (hinted: the model sees the true label)",
         "The hint is a noised copy of the true label, so these curves show how a model uses hints. "
         "They are no measure of its quality.",
-        _curves(runs, _diagnosed(runs, "hinted", "hinted"), "noise level t of the hint (1000 is pure noise)"),
+        _curves(labels, _diagnosed(runs, "hinted", "hinted"), "noise level t of the hint (1000 is pure noise)"),
     )
     yield (
         "steps",
         "Against denoising steps",
         "Each step is hinted with the model's own last guess, and never with the label. "
         "A model trained without hints has one step.",
-        _curves(runs, _diagnosed(runs, "steps", "no true hint"), "denoising steps"),
+        _curves(labels, _diagnosed(runs, "steps", "no true hint"), "denoising steps"),
     )
-    for name, title, caption, panels in task_plots():
-        yield (
-            name,
-            title,
-            caption,
-            _curves(runs, {panel: logged(key) for panel, key in panels.items()}, "training step"),
-        )
+    for name, title, caption, lines in task_plots():
+        panels = {run.label: [run.curve(key) for key in lines.values()] for run in runs}
+        yield name, title, caption, _curves(list(lines), panels, "training step")
 
 
 def _diagnosed(runs: Sequence[Run], kind: str, mark: str) -> dict[str, Panel]:
     curves = [run.held_out.curves.get(kind, {}) if run.held_out else {} for run in runs]
     metrics = sorted({metric for curve in curves for values in curve.values() for metric in values})
     return {
-        f"{metric.capitalize()} ({mark})": [
+        f"{metric.replace('_', ' ')} ({mark})": [
             {level: values[metric] for level, values in curve.items() if metric in values} for curve in curves
         ]
         for metric in metrics
@@ -123,12 +121,12 @@ def _label(text: str, width: int) -> str:
     return textwrap.fill(printable(text), width)
 
 
-def _curves(runs: Sequence[Run], panels: Mapping[str, Panel], across: str) -> Figure | None:
+def _curves(names: Sequence[str], panels: Mapping[str, Panel], across: str) -> Figure | None:
     panels = {title: curves for title, curves in panels.items() if any(curves)}
     if not panels:
         return None
     columns, rows = min(len(panels), PANELS_A_ROW), -(-len(panels) // PANELS_A_ROW)
-    figure = Figure((WIDTH, rows * PANEL_HEIGHT + 0.5 + 0.1 * len(runs)), layout="constrained")
+    figure = Figure((WIDTH, rows * PANEL_HEIGHT + 0.5 + 0.1 * len(names)), layout="constrained")
     lines = {}
     for number, (title, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, number, title=_label(title, 50), xlabel=across)
@@ -143,7 +141,7 @@ def _curves(runs: Sequence[Run], panels: Mapping[str, Panel], across: str) -> Fi
                     markevery=1 + len(curve) // MOST_MARKERS,
                 )
     shown = sorted(lines)
-    labels = [_label(runs[index].label, 32) for index in shown]
+    labels = [_label(names[index], 32) for index in shown]
     figure.legend([lines[index] for index in shown], labels, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
