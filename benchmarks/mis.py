@@ -13,7 +13,7 @@ from scl_hf.mis import read_graph
 from scl_hf.mis.plot import draw_sets
 from scl_hf.training.task import Scores
 
-PAIRS = {"rb": Arm("mis-rb", seeds=3), "rb-gated": Arm("mis-rb-gated"), "er": Arm("mis-er")}
+PAIRS = {"rb": Arm("mis-rb", seeds=2), "rb-gated": Arm("mis-rb-gated"), "er": Arm("mis-er")}
 ARMS = {
     **{f"{name}-scl": arm for name, arm in PAIRS.items()},
     **{f"{name}-supervised": arm._replace(words=[SUPERVISED]) for name, arm in PAIRS.items()},

@@ -42,7 +42,7 @@ class SegmentationConfig(SCLModelConfig):
     color_jitter: float = 0.0
 
     def __post_init__(self, **kwargs: Any) -> None:
-        given = self.classes or self.id2label or {0: "background", 1: "object"}
+        given = self.classes or getattr(self, "id2label", None) or {0: "background", 1: "object"}
         pairs = given.items() if isinstance(given, dict) else enumerate(given)
         named = {int(value): name for value, name in pairs}  # JSON's keys are text
         self.classes = {value: named[value] for value in sorted(named) if value != self.unlabelled_index}

@@ -61,7 +61,7 @@ class StoredConfig(PreTrainedConfig):
         if self.remote_classes:
             folder = Path(save_directory)
             folder.mkdir(parents=True, exist_ok=True)
-            names = ", ".join(self.remote_classes.values())
+            names = ", ".join(dict.fromkeys(self.remote_classes.values()))
             (folder / f"{STUB}.py").write_text(f"# This model needs the scl-hf package.\nfrom scl_hf import {names}\n")
             self.auto_map = {auto: f"{STUB}.{name}" for auto, name in self.remote_classes.items()}
         super().save_pretrained(save_directory, **kwargs)
