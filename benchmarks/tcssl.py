@@ -9,8 +9,8 @@ from scl_hf.evaluation.text import table
 
 DATA = [f"--dataset_name={os.environ['SCL_DATA_DIR']}/cifar10"] if "SCL_DATA_DIR" in os.environ else []
 WORDS = {
-    # It has no teacher and scores nothing, so the same time buys it more rounds.
-    "labelled-only": [SUPERVISED, "--num_train_epochs=32"],
+    # It has no teacher and scores nothing, so the same time buys it more rounds. Validation chose its decay.
+    "labelled-only": [SUPERVISED, "--num_train_epochs=37", "--weight_decay=0.5"],
     "time-consistency": [],
     "uniform": ["--selection=uniform"],
     "confidence": ["--selection=confidence"],

@@ -8,7 +8,7 @@ test_sides: [384]
 crop_size: 256
 color_jitter: 0.25
 
-max_steps: 1000
+max_steps: 1600
 per_device_train_batch_size: 6
 per_device_eval_batch_size: 2
 learning_rate: 0.0005
