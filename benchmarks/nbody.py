@@ -17,7 +17,7 @@ PAIRS = {
     "gcn": Arm(PAPER, seeds=3),
     "gat": Arm(PAPER, ["--network=gat"]),
     "ggnn": Arm(PAPER, ["--network=ggnn"]),
-    "gcn-augmented": Arm("nbody-gcn-augmented"),
+    "gcn-augmented": Arm("nbody-gcn-augmented", seeds=2),
     "equivariant": Arm("nbody", seeds=3),
 }
 ARMS = {
