@@ -4,12 +4,13 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
+import networkx
 from matplotlib.figure import Figure
 
 from runs import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from scl_hf import SCLForIndependentSet
 from scl_hf.evaluation.text import table
-from scl_hf.mis import read_graph
+from scl_hf.mis import Graph
 from scl_hf.mis.plot import draw_sets
 from scl_hf.training.task import Scores
 
@@ -72,20 +73,24 @@ def main() -> None:
             for graphs, found in tested(folder).items():
                 for row, metrics in found.items():
                     rows[graphs, name, row].append(metrics)
-    columns = (("size", 2, 1), ("drop", 2, 100), ("matched", 0, 100), ("seconds", 1, 1))
+    columns = (("size", 2, 1), ("drop", 2, 100), ("matched", 0, 100))
     cells = [
-        (*key, len(seeds), *(spread([seed.get(name, 0) for seed in seeds], *form) for name, *form in columns))
+        (
+            *key,
+            len(seeds),
+            *(spread([seed[name] for seed in seeds], *form) if name in seeds[0] else "" for name, *form in columns),
+            f"{seeds[0]['seconds']:.1f}" if "seconds" in seeds[0] else "",
+        )
         for key, seeds in sorted(rows.items(), key=lambda item: item[0][0])
     ]
     print(table(("graphs", "run", "steps × chains", "seeds", "size", "drop, %", "matched, %", "seconds"), cells))
     draw_quality(
         {name: tested(runs[name][0])["RB"] for name in runs if "rb" in name}, options.output_dir / "mis-steps.png"
     )
-    if "SCL_DATA_DIR" in os.environ:
-        graph = read_graph(f"{os.environ['SCL_DATA_DIR']}/graphs/qoblib/C125-9.gph")
-        sets = SCLForIndependentSet.from_pretrained(runs["rb-scl"][0]).candidates(graph, 5, chains=1)
-        figure = draw_sets(graph, {f"step {step}": chosen for step, chosen in enumerate(sets, 1)})
-        figure.savefig(options.output_dir / "mis-sets.png", dpi=90)
+    graph = Graph.from_networkx(networkx.gnm_random_graph(100, 500, seed=0))
+    sets = SCLForIndependentSet.from_pretrained(runs["rb-scl"][0]).candidates(graph, 5, chains=1)
+    figure = draw_sets(graph, {f"step {step}": chosen for step, chosen in enumerate(sets, 1)})
+    figure.savefig(options.output_dir / "mis-sets.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 from runs import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from scl_hf import SCLForSemanticSegmentation, SCLTrainer
@@ -63,11 +64,12 @@ def speed(folder: Path) -> None:
 
 
 def draw(runs: dict[str, list[Path]], path: Path) -> None:
-    photo, truth, _ = load_pairs(PairOptions(dataset_name=DATA), "test").open(0)
+    """Predictions only: CamVid's photos and masks are not ours to ship."""
+    photo, *_ = load_pairs(PairOptions(dataset_name=DATA), "test").open(0)
     control, model = (SCLForSemanticSegmentation.from_pretrained(runs[name][0]) for name in ARMS)
-    masks = {"true mask": truth, "supervised": control.segment(photo)}
+    masks = {"supervised": control.segment(photo)}
     masks |= {"SCL, 1 step": model.segment(photo, 1), "SCL, 5 steps": model.segment(photo, 5)}
-    draw_overlays(photo, masks, model.config.classes, columns=2).savefig(path, dpi=90)
+    draw_overlays(Image.new("RGB", photo.size, "white"), masks, model.config.classes).savefig(path, dpi=90)
 
 
 def main() -> None:
@@ -86,7 +88,7 @@ def main() -> None:
     ]
     print(table(("%", *(f"{name}, {steps}" for name, steps in columns)), rows))
     print({name: f"{len(folders)} seeds of {core_minutes(folders)} core-minutes" for name, folders in runs.items()})
-    draw(runs, options.output_dir / "camvid.jpg")
+    draw(runs, options.output_dir / "camvid.png")
 
 
 if __name__ == "__main__":
