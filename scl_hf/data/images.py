@@ -44,10 +44,9 @@ def image_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 @contextmanager
 def opened(source: ImageSource, name: str | None = None) -> Iterator[Image.Image]:
     """The picture in its own mode, not yet decoded. A failure inside the block is an `InputError` that names it."""
+    name = name or name_of(source, "") or "The image"
     if isinstance(source, Mapping):
-        name, source = name or source.get("path"), source.get("bytes") or source.get("path") or b""
-
-    name = name or (str(source) if isinstance(source, str | os.PathLike) else "The image")
+        source = source.get("bytes") or source.get("path") or b""
     if not isinstance(source, str | os.PathLike | bytes | Image.Image):
         raise InputError(f"{name} is a {type(source).__name__}. Give a path, a file's bytes or a PIL image.")
     try:

@@ -11,6 +11,8 @@ from scl_hf.data.locations import split_of
 from scl_hf.data.options import option
 from scl_hf.errors import InputError
 
+SPLITS = ("train", "validation", "test")  # a place in this seeds generated data, so the order is part of its format
+
 
 class Examples(Protocol):
     def __len__(self) -> int: ...
@@ -38,7 +40,7 @@ class SplitOptions:
 
 def load_split(options: SplitOptions, split: str, opener: Opener[E]) -> E:
     """The test split never stands in for validation. What is held out does not depend on the run's seed."""
-    if split not in ("train", "validation", "test"):
+    if split not in SPLITS:
         raise InputError(f"There is no split {split!r}. Use validation or test.")
     elsewhere = options.eval_dataset_name if split != "train" else None
     name = elsewhere or options.dataset_name

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from scl_hf.data.cache import kept
 from scl_hf.data.hashing import hash_file, hash_values
+from scl_hf.data.named_splits import SPLITS
 from scl_hf.data.options import option
 from scl_hf.errors import InputError
 from scl_hf.mis.batch import Example, as_example
@@ -20,7 +21,6 @@ from scl_hf.mis.readers import read_graph
 from scl_hf.mis.solvers import kamis
 
 FORMAT_VERSION = 1  # raise it when the generators, the labels or the layout change
-SPLITS = ("train", "validation", "test")
 CHUNK = 50  # graphs in one entry of the cache, so that a stopped run keeps its labels
 
 

@@ -8,11 +8,11 @@ from itertools import chain
 import numpy as np
 
 from scl_hf.data.locations import Location, find_splits
-from scl_hf.data.named_splits import SplitOptions, load_split
+from scl_hf.data.named_splits import SPLITS, SplitOptions, load_split
 from scl_hf.data.options import option
 from scl_hf.data.sources import Source
 from scl_hf.errors import InputError
-from scl_hf.nbody.simulator import SPLITS, benchmark
+from scl_hf.nbody.simulator import benchmark
 from scl_hf.nbody.systems import MAX_PARTICLES, Systems
 from scl_hf.nbody.tables import read_particles
 

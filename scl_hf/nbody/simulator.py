@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from scl_hf.data.cache import kept
+from scl_hf.data.named_splits import SPLITS
 
 FORMAT_VERSION = 1  # of the cache; it also changes with the physics
-SPLITS = ("train", "validation", "test")
 TIME_STEP, MAX_FORCE, SPEED = 0.001, 100.0, 0.5
 INPUT_STEP, TARGET_STEP = 3100, 4100
 

@@ -94,7 +94,7 @@ class Pairs:
                     f"{min(classes)} to {max(classes)} and do not include it. If it marks unlabelled pixels, set "
                     f"unlabelled_index: {min(stray)}. If it is a class, list it in class_names."
                 )
-        if self.pixels().keys() <= {unlabelled}:
+        if all(facts.pixels.keys() <= {unlabelled} for facts in self.facts):
             raise InputError(f"No pixel is labelled in {self.facts[0].name} or the others. Check unlabelled_index.")
 
 

@@ -136,9 +136,8 @@ class TCSSLTrainer(SCLTrainer):
         first = examples.labelled + share * args.process_index
         mine = Subset(examples, [min(index, len(examples) - 1) for index in range(first, first + share)])
         size = max(args.eval_batch_size, args.train_batch_size)
-        loader = DataLoader(
-            mine, size, collate_fn=self.data_collator, generator=torch.Generator()
-        )  # not the global one
+        # A loader draws a seed. From the global generator, that would set a resumed run apart.
+        loader = DataLoader(mine, size, collate_fn=self.data_collator, generator=torch.Generator())
         self.model.eval()
         logits = [self.model(pixel_values=self._prepare_input(batch["pixel_values"])).logits for batch in loader]
         gathered: Tensor = self.accelerator.gather(torch.cat(logits))
