@@ -5,9 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 
 import networkx
+from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from matplotlib.figure import Figure
 
-from runs import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from scl_hf import SCLForIndependentSet
 from scl_hf.evaluation.text import table
 from scl_hf.mis import Graph

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 
-from runs import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from scl_hf import SCLForNBody
 from scl_hf.evaluation.text import table
 from scl_hf.nbody.data import ParticleOptions, load_systems

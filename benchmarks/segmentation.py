@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from PIL import Image
 
-from runs import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from scl_hf import SCLForSemanticSegmentation, SCLTrainer
 from scl_hf.evaluation.text import table
 from scl_hf.segmentation.data import PairOptions, load_pairs
