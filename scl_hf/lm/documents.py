@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from scl_hf.errors import InputError
+from scl_hf.lm.cpu_attention import cpu_attention
 from scl_hf.lm.prefixes import Prefixes, shared_prefixes
-from scl_hf.lm.short_attention import short_attention
 from scl_hf.training.model import IGNORE
 
 QUERY_BLOCK = 512  # queries at a time, where attention needs an explicit mask
@@ -57,9 +57,9 @@ class Documents:
 
     def pack(self, padded: Tensor) -> Tensor:
         """[rows, length, ...] -> [1, tokens, ...]"""
-        return self._distinct(padded.flatten(0, 1)[self.index][None])
+        return self.distinct(padded.flatten(0, 1)[self.index][None])
 
-    def _distinct(self, row: Tensor) -> Tensor:
+    def distinct(self, row: Tensor) -> Tensor:
         return row if self.prefixes is None else row.index_select(1, self.prefixes.distinct)
 
     def unpack(self, packed: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class Documents:
         """What keeps the documents of the packed row apart under the backbone's attention implementation."""
         starts = self.offsets[:-1].repeat_interleave(self.offsets.diff(), output_size=len(self.index))
         positions = torch.arange(len(self.index), device=starts.device) - starts
-        arguments: dict[str, Any] = {"position_ids": self._distinct(positions[None]), "use_cache": False}
+        arguments: dict[str, Any] = {"position_ids": self.distinct(positions[None]), "use_cache": False}
         name = config._attn_implementation
         if name in PER_DOCUMENT or name in PER_DOCUMENT.values():
             # Not switched back: activation checkpointing reads it again in the backward pass.
@@ -110,29 +110,42 @@ def _attention(
     if documents is None:
         result: tuple[Tensor, Tensor | None] = stock(module, query, key, value, attention_mask, **kwargs)
         return result
-    if (prefixes := documents.prefixes) is not None:
-        query, key, value = (prefixes.spread(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
-        output, _ = _attention(name, module, query, key, value, None, replace(documents, prefixes=None), **kwargs)
-        return output.index_select(1, prefixes.distinct), None
-    window = kwargs.get("sliding_window")
-    plain = name == "sdpa" and not kwargs.get("dropout") and kwargs.get("softcap") is None
+    return _per_document(stock, name == "sdpa", module, query, key, value, documents, **kwargs), None
+
+
+@torch.compiler.disable  # each batch has other lengths, and would be compiled anew
+def _per_document(
+    stock: Callable[..., Any],
+    fused: bool,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Documents,
+    **kwargs: Any,
+) -> Tensor:
+    prefixes, window, scale = documents.prefixes, kwargs.get("sliding_window"), kwargs.get("scaling")
+    plain = fused and not kwargs.get("dropout") and kwargs.get("softcap") is None
+
+    def spread(heads: Tensor) -> Tensor:
+        return heads if prefixes is None else prefixes.spread(heads.transpose(1, 2)).transpose(1, 2)
+
+    key, value, longest = spread(key), spread(value), max(documents.lengths)
+    if plain and value.is_cpu and value.dtype == torch.bfloat16 and longest <= (window or longest):
+        own = documents.lengths if prefixes is None else prefixes.own_lengths
+        return cpu_attention(query, key, value, own, documents.lengths, scale)
     if plain and _has_varlen_kernel(value):
-        return _varlen(query, key, value, documents, kwargs.get("scaling"), window), None
+        return documents.distinct(_varlen(spread(query), key, value, documents, scale, window))
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         output: Tensor = stock(module, q, k, v, mask, **kwargs)[0]
         return output
 
     outputs = []
-    for q, k, v in zip(*(x.split(documents.lengths, dim=2) for x in (query, key, value)), strict=True):
-        length = q.shape[2]
-        if plain and v.is_cpu and v.dtype == torch.bfloat16 and length <= min(QUERY_BLOCK, window or length):
-            outputs.append(short_attention(q, k, v, kwargs.get("scaling")))
-        elif name == "sdpa" and length <= (window or length):
-            outputs.append(attend(q, k, v, None))
-        else:
-            outputs += _in_blocks(attend, q, k, v, window or length)
-    return torch.cat(outputs, dim=1), None
+    for q, k, v in zip(*(x.split(documents.lengths, dim=2) for x in (spread(query), key, value)), strict=True):
+        reach = window or q.shape[2]
+        outputs += [attend(q, k, v, None)] if fused and q.shape[2] <= reach else _in_blocks(attend, q, k, v, reach)
+    return documents.distinct(torch.cat(outputs, dim=1))
 
 
 def _in_blocks(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-# Logits held at a time. A GPU needs larger products to stay busy.
-CPU_CHUNK_ELEMENTS = 2**24
+# Logits held at a time, and how many of them in float32. A CPU wants those in its cache, and a GPU wants few launches.
+CPU_CHUNK_ELEMENTS, CPU_TILE_ELEMENTS = 3 * 2**24, 2**20
 ACCELERATOR_CHUNK_ELEMENTS = 2**27
-SUM_SLICES = 8
+SUM_SLICES = 16
 
 
 class TokenScores(NamedTuple):
@@ -24,9 +24,9 @@ def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
-def _chunks(tokens: int, weight: Tensor) -> list[slice]:
+def _chunks(tokens: int, weight: Tensor, cpu_elements: int) -> list[slice]:
     """Split the tokens evenly. No tokens still give one chunk, so that every rank builds the same graph."""
-    elements = CPU_CHUNK_ELEMENTS if weight.device.type == "cpu" else ACCELERATOR_CHUNK_ELEMENTS
+    elements = cpu_elements if weight.is_cpu else ACCELERATOR_CHUNK_ELEMENTS
     count = max(1, min(tokens, -(-tokens * len(weight) // elements)))
     return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
@@ -39,6 +39,20 @@ def _dtypes(weight: Tensor) -> tuple[torch.dtype, torch.dtype]:
     return product, torch.promote_types(product, torch.float32)
 
 
+def _score_tile(tile: Tensor, label: Tensor, vocabulary: int, cap: float | None) -> tuple[Tensor, Tensor]:
+    """The NLL and correctness of each row of logits, which are overwritten with the NLL's gradient."""
+    logits = soft_cap(tile.to(torch.promote_types(tile.dtype, torch.float32)), cap)
+    slope = None if cap is None else 1 - (logits / cap) ** 2
+    logits[:, vocabulary:] = -torch.inf
+    (top, best), picked = logits.max(1, keepdim=True), logits.gather(1, label)
+    probabilities = torch.softmax(logits, 1, out=logits)
+    # The largest probability cannot underflow, so the normaliser is read from there.
+    nll = top - picked - probabilities.gather(1, best).log()
+    grad = probabilities.scatter_add_(1, label, torch.full_like(picked, -1))
+    tile.copy_(grad if slope is None else grad.mul_(slope))
+    return nll[:, 0], (best == label)[:, 0]
+
+
 class _CrossEntropy(torch.autograd.Function):
     """Makes the gradients in the forward pass, while each chunk's logits are at hand."""
 
@@ -48,33 +62,21 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         product, wide = _dtypes(weight)
         z, w = hidden.to(product), weight.to(product)
-        nll, correct = z.new_empty(len(z), dtype=wide), torch.empty_like(labels, dtype=torch.bool)
         grad_hidden = torch.empty_like(z) if with_grad else None
         grad_weight = torch.zeros_like(w, dtype=wide) if with_grad and ctx.needs_input_grad[1] else None
-        chunks = _chunks(len(z), w)
+        chunks, scores = _chunks(len(z), w, CPU_CHUNK_ELEMENTS), []
         # Rows are padded to an odd multiple of 64. With the round sizes of real vocabularies they collide in the cache.
         vocabulary = len(w)
         buffer = z.new_empty(max(rows.stop - rows.start for rows in chunks), 64 * (-(-vocabulary // 64) | 1))
-        wide_buffer = buffer if product == wide else torch.empty_like(buffer, dtype=wide)
 
         with torch.autocast(z.device.type, enabled=False):
             for rows in chunks:
                 label = labels[rows, None]
-                narrow = buffer[: len(label)]
-                torch.mm(z[rows], w.T, out=narrow[:, :vocabulary])
-                logits = soft_cap(wide_buffer[: len(label)].copy_(narrow), cap)
-                slope = None if cap is None else 1 - (logits / cap) ** 2
-                logits[:, vocabulary:] = -torch.inf
-                (top, best), picked = logits.max(1, keepdim=True), logits.gather(1, label)
-                probabilities = torch.softmax(logits, 1, out=logits)
-                # The largest probability cannot underflow, so the normaliser is read from there.
-                nll[rows] = (top - picked - probabilities.gather(1, best).log())[:, 0]
-                correct[rows] = (best == label)[:, 0]
-                if grad_hidden is None:
-                    continue
-                grad = probabilities.scatter_add_(1, label, torch.full_like(picked, -1))
-                grad = narrow.copy_(grad if slope is None else grad.mul_(slope))[:, :vocabulary]
-                torch.mm(grad, w, out=grad_hidden[rows])
+                grad = torch.mm(z[rows], w.T, out=buffer[: len(label), :vocabulary])
+                tiles = _chunks(len(label), w, CPU_TILE_ELEMENTS)
+                scores += [_score_tile(buffer[tile], label[tile], vocabulary, cap) for tile in tiles]
+                if grad_hidden is not None:
+                    torch.mm(grad, w, out=grad_hidden[rows])
                 if grad_weight is not None and product == wide:
                     grad_weight.addmm_(grad.T, z[rows])
                 elif grad_weight is not None:
@@ -82,6 +84,7 @@ class _CrossEntropy(torch.autograd.Function):
                     for total, part in zip(grad_weight.chunk(SUM_SLICES), grad.T.chunk(SUM_SLICES), strict=True):
                         total += part @ z[rows]
 
+        nll, correct = map(torch.cat, zip(*scores, strict=True))
         ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.mark_non_differentiable(nll, correct)
         return nll.sum(), nll, correct
@@ -141,7 +144,7 @@ class VocabularyProjection(nn.Linear):
             return (logits[0] - logits[1]).square().sum()
 
         if cap is not None:  # not linear in the hidden state, so the logits are needed
-            pairs = [(hidden[rows], other[rows]) for rows in _chunks(len(hidden), weight)]
+            pairs = [(hidden[rows], other[rows]) for rows in _chunks(len(hidden), weight, CPU_CHUNK_ELEMENTS // 3)]
             errors = [checkpoint(squared_error, *pair, use_reentrant=False) for pair in pairs]
             return torch.stack(errors).sum() / vocabulary
         difference = hidden.to(wide) - other.to(wide)

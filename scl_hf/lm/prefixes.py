@@ -17,6 +17,7 @@ LEAST_SAVING = 0.03  # of the tokens; below it, copying them out again for atten
 class Prefixes(NamedTuple):
     distinct: Tensor  # [distinct]: the tokens that are run, as places in the packed row
     source: Tensor  # [tokens]: for every token of the packed row, the distinct one that stands for it
+    own_lengths: list[int]  # how many of each document's tokens are run: its last ones
 
     def spread(self, values: Tensor) -> Tensor:
         """[1, distinct, ...] -> [1, tokens, ...]. Unlike `index_select`, its gradient is deterministic on CUDA."""
@@ -27,15 +28,16 @@ def shared_prefixes(tokens: Tensor, lengths: list[int]) -> Prefixes | None:
     """`tokens` are documents of these `lengths`, end to end. None if they share too little."""
     texts, starts = [part.tolist() for part in tokens.cpu().split(lengths)], [0, *accumulate(lengths)]
     places = torch.arange(len(tokens))
-    origin = places.clone()
+    origin, own_lengths = places.clone(), list(lengths)
     # In sorted order, no earlier document shares more with this one than the one just before.
     for before, this in pairwise(sorted(range(len(texts)), key=texts.__getitem__)):
         count = len(shared_start([texts[before], texts[this]]))
         origin[starts[this] : starts[this] + count] = origin[starts[before] : starts[before] + count]
+        own_lengths[this] -= count
     own = origin == places
     if own.sum() >= (1 - LEAST_SAVING) * len(tokens):
         return None
-    return Prefixes(places[own].to(tokens.device), (own.cumsum(0) - 1)[origin].to(tokens.device))
+    return Prefixes(places[own].to(tokens.device), (own.cumsum(0) - 1)[origin].to(tokens.device), own_lengths)
 
 
 def shared_start(rows: Sequence[Sequence[int]]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from scl_hf.lm.config import SCLConfig, check_architecture
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize
 from scl_hf.lm.diagnostics import diagnose
 from scl_hf.lm.export import export_obstacle
+from scl_hf.lm.lean_layers import lean_layers
 from scl_hf.lm.loading import HUB_ARGUMENTS, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
@@ -99,6 +101,9 @@ class CausalLMTask(Task):
             raise InputError("The tokenizer has new tokens, which this adapter cannot learn. Start a new adapter.")
         model.resize_token_embeddings(len(processor))
         return model, processor, ["embed_tokens", "lm_head"]
+
+    def while_training(self, model: Any) -> AbstractContextManager[None]:
+        return lean_layers(model.model)
 
     def prepare(self, dataset: Any, processor: Any, args: SCLTrainingArguments, split: str) -> Any:
         if processor is not None:

@@ -1,6 +1,7 @@
 """What the trainer and the commands need from a task, and the registry of tasks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -125,6 +126,10 @@ class Task(Protocol):
     def settings(self, model: Any, args: "SCLTrainingArguments") -> dict[str, Any]:
         """The objective's settings that are in force."""
         return settings_of(model.config)
+
+    def while_training(self, model: Any) -> AbstractContextManager[None]:
+        """Changes to the model that last as long as `train` runs."""
+        return nullcontext()
 
     def prepare(self, dataset: Any, processor: Any, args: "SCLTrainingArguments", split: str) -> Any:
         """Turn raw rows into examples for the collator. Examples pass through unchanged."""

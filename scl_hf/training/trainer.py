@@ -165,7 +165,7 @@ class SCLTrainer(Trainer):
                 raise InputError(f"{self.args.output_dir} has no whole checkpoint to resume from.")
             resume_from_checkpoint = str(whole)
         self._meter, self._seconds, self._run_seconds, self._run_units = Meter(), 0.0, 0.0, 0.0
-        with reusing_memory(self.args.device):
+        with reusing_memory(self.args.device), self.task.while_training(self.scl_model):
             return super().train(resume_from_checkpoint, **kwargs)
 
     def _run_epoch(self, model: nn.Module, epoch: int, **kwargs: Any) -> None:

@@ -9,7 +9,7 @@ from scl_hf import SCLForCausalLM
 from scl_hf.lm import documents
 from scl_hf.lm.config import ARCHITECTURES
 from scl_hf.lm.prefixes import shared_prefixes
-from scl_hf.lm.short_attention import short_attention
+
 from tests import tiny
 
 LENGTHS = (11, 1, 8)

@@ -1,0 +1,145 @@
+"""The ways to fine-tune that are compared. Each runs in a process of its own, a step at a time."""
+
+import json
+import os
+import tempfile
+from contextlib import nullcontext
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+
+from benchmarks.speed.inputs import Row
+from benchmarks.speed.measuring import BF16, DEVICE, SPAWN, now, peak_mib
+from scl_hf import SCLTrainer, SCLTrainingArguments
+from scl_hf.cli.main import main
+from scl_hf.training.allocator import reusing_memory
+
+
+class Side(NamedTuple):
+    library: str  # command, scl, trainer, trl or trl defaults
+    passes: int | None = 1  # forward passes a step; None for one a row
+    attention: str | None = None
+    compiled: bool = False
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+class Job(NamedTuple):
+    model: str
+    steps: list[list[Row]]
+    lora: bool
+    pure_bf16: bool  # trained weights too, where float32 ones would not fit
+
+
+class Step(NamedTuple):
+    seconds: float
+    peak_mib: float
+
+
+class Runner:
+    """`step` gives None once the side has run out of memory."""
+
+    def __init__(self, side: Side, job: Job, scratch: Path) -> None:
+        self.pipe, theirs = SPAWN.Pipe()
+        self.process = SPAWN.Process(target=_work, args=(side, job, theirs, now(), scratch), daemon=True)
+        self.process.start()
+        theirs.close()
+        self.first = self._answer()  # from the start of the process
+
+    def step(self) -> Step | None:
+        if not self.process.is_alive():
+            return None
+        self.pipe.send(None)
+        return self._answer()
+
+    def _answer(self) -> Step | None:
+        try:
+            return Step(*self.pipe.recv())
+        except EOFError:
+            self.process.join()
+            if self.process.exitcode not in (0, -9):  # the kernel kills what takes too much
+                raise SystemExit("A side has failed, with the error above.") from None
+            return None
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+def _work(side: Side, job: Job, pipe: Connection, start: float, scratch: Path) -> None:
+    class Pace(TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            nonlocal start
+            pipe.send((now() - start, peak_mib()))
+            pipe.recv()
+            start = now()
+
+    transformers.trainer.DEFAULT_CALLBACKS.append(Pace)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    size, rows = len(job.steps[0]), [row for step in job.steps for row in step]
+    passes = min(side.passes or size, size)
+    settings = {
+        "output_dir": tempfile.mkdtemp(dir=scratch),
+        "per_device_train_batch_size": size // passes,
+        "gradient_accumulation_steps": passes,
+        "num_train_epochs": 1,
+        "train_sampling_strategy": "sequential",
+        "learning_rate": 2e-5,
+        "bf16": BF16,
+        "use_cpu": DEVICE.type == "cpu",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        **dict(side.options),
+    }
+    try:
+        {"command": _command, "scl": _ours}.get(side.library, _peer)(side, job, rows, settings)
+    except torch.OutOfMemoryError:
+        return
+
+
+def _adapter(job: Job) -> LoraConfig | None:
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if job.lora else None
+
+
+def _command(side: Side, job: Job, rows: list[Row], settings: dict[str, Any]) -> None:
+    data, recipe = (Path(f"{settings['output_dir']}.{ending}") for ending in ("jsonl", "yaml"))
+    data.write_text("\n".join(map(json.dumps, rows)))
+    settings |= {"model_name_or_path": job.model, "dataset_name": str(data), "eval_size": 0}
+    settings |= {"use_peft": job.lora, "lora_dropout": 0} | ({"dtype": "bfloat16"} if job.pure_bf16 else {})
+    recipe.write_text(json.dumps(settings))
+    main(["train", str(recipe)])
+
+
+def _ours(side: Side, job: Job, rows: list[Row], settings: dict[str, Any]) -> None:
+    loading = {"dtype": torch.bfloat16} if job.pure_bf16 else None
+    args = SCLTrainingArguments(**settings, torch_compile=side.compiled, model_init_kwargs=loading)
+    SCLTrainer(job.model, args, train_dataset=Dataset.from_list(rows), peft_config=_adapter(job)).train()
+
+
+def _peer(side: Side, job: Job, rows: list[Row], settings: dict[str, Any]) -> None:
+    """A tuned one has no activation checkpointing, holds frozen weights in bf16, and gets our allocator settings."""
+    tuned = side.library != "trl defaults"
+    dtype = torch.bfloat16 if job.pure_bf16 or (tuned and job.lora and BF16) else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, attn_implementation=side.attention)
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if side.compiled:  # as good as compiling the whole model, which takes many times as long
+        model.loss_function = torch.compile(model.loss_function, dynamic=True)
+        for layer in model.model.layers:
+            layer.compile(dynamic=True)
+    shared = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
+    if side.library == "trainer":
+        model = get_peft_model(model, _adapter(job)) if job.lora else model
+        trainer = Trainer(model, TrainingArguments(**settings), transformers.DataCollatorForSeq2Seq(tokenizer), **shared)
+    else:
+        from trl import SFTConfig, SFTTrainer
+
+        settings |= {"activation_checkpointing": False} if tuned else {}
+        trainer = SFTTrainer(model, SFTConfig(**settings), peft_config=_adapter(job), **shared)
+    with reusing_memory(DEVICE) if tuned else nullcontext():
+        trainer.train()

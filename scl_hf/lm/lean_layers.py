@@ -1,0 +1,74 @@
+"""Keeping a decoder's activations in bf16 while it trains in mixed precision, but for the residual stream.
+
+Under autocast, stock layers take every norm and rotation through float32, and each linear layer then makes and keeps
+its own bf16 copy of the same input.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from transformers import PreTrainedModel
+
+LLAMA_NORMS = {f"{name}RMSNorm" for name in ("Granite", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
+
+
+class _RMSNorm(torch.autograd.Function):
+    """The norm is measured in float32. Only the normalised input is kept, in bf16."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        wide = x.float()
+        scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + epsilon).rsqrt()
+        unit, weight = (wide * scale).bfloat16(), weight.bfloat16()
+        ctx.save_for_backward(unit, weight, scale.bfloat16())
+        return unit * weight
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        unit, weight, scale = ctx.saved_tensors
+        product = grad * unit
+        along = (product @ weight)[..., None] / len(weight)
+        grad_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        return (grad * weight).addcmul_(unit, along, value=-1).mul_(scale), grad_weight, None
+
+
+def _in_bf16(module: nn.Module, device: str) -> bool:
+    return module.training and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+
+
+def _norm(module: Any, x: Tensor) -> Any:
+    if _in_bf16(module, x.device.type):
+        return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
+    return type(module).forward(module, x)
+
+
+def _cast_adapter_inputs(adapters: list[BaseTunerLayer], enabled: bool) -> None:
+    for adapter in adapters:
+        adapter.cast_input_dtype_enabled = enabled
+
+
+@contextmanager
+def lean_layers(decoder: PreTrainedModel) -> Iterator[None]:
+    """Evaluation is unchanged, and so is a norm of another kind than Llama's, or one that is wrapped already."""
+    adapters = [module for module in decoder.layers.modules() if isinstance(module, BaseTunerLayer)]
+
+    def before_layers(rotation: nn.Module, inputs: Any, angles: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        lean = _in_bf16(rotation, angles[0].device.type)
+        _cast_adapter_inputs(adapters, not lean)  # to float32, which autocast would undo at once
+        return tuple(x.bfloat16() for x in angles) if lean else angles
+
+    with ExitStack() as undo:
+        undo.enter_context(decoder.rotary_emb.register_forward_hook(before_layers))
+        undo.callback(_cast_adapter_inputs, adapters, True)
+        for module in decoder.layers.modules():
+            if type(module).__name__ in LLAMA_NORMS and "forward" not in vars(module):
+                module.forward = MethodType(_norm, module)
+                undo.callback(delattr, module, "forward")
+        yield
