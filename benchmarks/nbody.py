@@ -33,7 +33,7 @@ def draw_trajectories(folder: Path, path: Path) -> None:
     states = [advance(positions, velocities, charges, INPUT_STEP)]
     for _ in range(100):
         states.append(advance(*states[-1], charges, (TARGET_STEP - INPUT_STEP) // 100))
-    systems = load_systems(ParticleOptions(), "test", MOST_SYSTEMS)
+    (systems,) = load_systems(ParticleOptions(), "test", limit=MOST_SYSTEMS)
     predictions = predict_positions(SCLForNBody.from_pretrained(folder), systems).split(5)
     draw_systems(list(systems), predictions, np.stack([x for x, _ in states], axis=1)).savefig(path, dpi=90)
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from scl_hf import SCLForSemanticSegmentation, SCLTrainer
 from scl_hf.evaluation.text import table
-from scl_hf.segmentation.data import PairOptions, load_pairs
+from scl_hf.segmentation.data import PairOptions, pair_splits
 from scl_hf.segmentation.plot import draw_overlays
 from scl_hf.training.allocator import reusing_memory
 from scl_hf.training.recipe import load_recipe
@@ -55,7 +55,7 @@ def step_of(objective: str, folder: Path) -> Callable[[], None]:
 
 def speed(folder: Path) -> None:
     model = SCLForSemanticSegmentation.from_pretrained(folder / "scl-0")
-    photo, *_ = load_pairs(PairOptions(dataset_name=DATA), "validation").open(0)
+    photo, *_ = pair_splits(PairOptions(dataset_name=DATA)).load("validation").open(0)
     with reusing_memory(torch.device("cpu")):
         control, ours = medians(step_of("supervised", folder), step_of("scl", folder))
     one, five = medians(lambda: model.segment(photo, 1), lambda: model.segment(photo, 5))
@@ -65,7 +65,7 @@ def speed(folder: Path) -> None:
 
 def draw(runs: dict[str, list[Path]], path: Path) -> None:
     """Predictions only: CamVid's photos and masks are not ours to ship."""
-    photo, *_ = load_pairs(PairOptions(dataset_name=DATA), "test").open(0)
+    photo, *_ = pair_splits(PairOptions(dataset_name=DATA)).load("test").open(0)
     control, model = (SCLForSemanticSegmentation.from_pretrained(runs[name][0]) for name in ARMS)
     masks = {"supervised": control.segment(photo)}
     masks |= {"SCL, 1 step": model.segment(photo, 1), "SCL, 5 steps": model.segment(photo, 5)}

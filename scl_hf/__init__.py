@@ -3,8 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from scl_hf.lm.config import SCLConfig
-from scl_hf.lm.model import SCLForCausalLM
+from scl_hf.lm import SCLConfig, SCLForCausalLM
 from scl_hf.mis import IndependentSetConfig, SCLForIndependentSet
 from scl_hf.nbody import NBodyConfig, SCLForNBody
 from scl_hf.segmentation import SCLForSemanticSegmentation, SegmentationConfig
@@ -45,7 +44,7 @@ __all__ = [
     "TimeConsistencyTracker",
 ]
 
-# The models load now, which registers them with the Auto classes. Serving one needs none of these.
+# Importing a task's folder, above, registers the task and its models. Serving a model needs none of these.
 _ON_FIRST_USE = {
     "SCLTrainer": "training.trainer",
     "SCLTrainingArguments": "training.arguments",

@@ -35,6 +35,11 @@ def test_the_adapter_example_saves_an_adapter(backbone_folder):
     assert Path("adapter/adapter_model.safetensors").exists()
 
 
+def test_the_example_for_trl_users_saves_a_model(backbone_folder):
+    run_example("docs/from-trl.md", backbone_folder)
+    assert Path("moved/model.safetensors").exists()
+
+
 def test_the_task_of_ones_own_learns(backbone_folder, capsys):
     run_example("docs/own-task.md", backbone_folder)
     assert float(capsys.readouterr().out.splitlines()[-1]) < 0.05  # predicting the mean gives 0.32
@@ -66,6 +71,12 @@ def test_the_tcssl_example_classifies(capsys):
         small.swatch(number % 2, number).save(name)
     run_example("docs/tcssl.md", **{"microsoft/resnet-50": "base", "1e-4": "1e-2"})
     assert capsys.readouterr().out.splitlines()[-1].startswith("[{'label': 'cat'")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_page_has_an_example_that_is_not_run(page):
+    is_run = f'run_example("{page.relative_to(ROOT).as_posix()}"' in Path(__file__).read_text()
+    assert page.read_text().count("```python") == is_run
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,6 +11,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from scl_hf.training.recipe import load_recipe
 from scl_hf.training.shipped import shipped_recipes
 from tests import small, tiny
 from tests.hub import TOKEN
@@ -139,3 +140,24 @@ def test_every_shipped_recipe_runs_with_little_data_and_few_steps(name, tmp_path
     }.get(task, {})
     scl("train", name, *(f"--{key}={value}" for key, value in overrides.items()))
     assert json.loads(Path("runs", name, "trainer_state.json").read_text())["global_step"] == 2
+
+
+@pytest.mark.parametrize("task", ["nbody", "segmentation", "tcssl"])
+def test_copies_of_an_example_are_held_out_together(task, tmp_path):
+    """Each of ten examples stands three times, and there is no validation split."""
+    data, rows = tmp_path / "data", ["system,x,y,z,vx,vy,vz,charge,target_x,target_y,target_z"]
+    for number in range(30):
+        photo, mask = small.scene(number % 10)
+        files = {"segmentation": {"images": photo, "masks": mask}, "tcssl": {"ab"[number % 2]: photo}}.get(task, {})
+        for folder, image in files.items():
+            (data / folder).mkdir(parents=True, exist_ok=True)
+            image.save(data / folder / f"{number}.png")
+        rows.append(f"{number}" + f",{number % 10}" * 10)
+    if task == "nbody":
+        (data := tmp_path / "rows.csv").write_text("\n".join(rows))
+    words = [f"--dataset_name={data}", "--eval_size=0.2", "--objective=supervised"]
+    recipe = load_recipe({"tcssl": "tcssl-cifar10-cpu"}.get(task, task), words)
+    recipe.options.labelled_samples = None
+    sides = recipe.task.load_data(recipe.options, recipe.task.load_processor(recipe.options), recipe.args)
+    train, held_out = (set(side.hashes()) for side in sides)
+    assert (*map(len, sides), len(train), len(held_out), train & held_out) == (24, 6, 8, 2, set())

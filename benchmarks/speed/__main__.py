@@ -18,7 +18,8 @@ from benchmarks.speed.inputs import FILES, SHAPES
 from benchmarks.speed.measuring import BF16, DEVICE, hardware, show
 
 PARTS = ("training", "generation", "mmlu", "tasks", "startup")
-METHODS = ("full", "lora")
+# Each method's data, for the first model and for the others.
+DATA = {"full": (["code", "chats"], ["gsm8k"]), "lora": (["gsm8k", "chats"], ["code"])}
 CPU_MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"]
 GPU_MODELS = ["llama-3.2-1b", "llama-2-7b"]
 QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
@@ -30,8 +31,8 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", choices=PARTS, default=PARTS)
     add("--data_dir", type=os.path.abspath, default=os.environ.get("SCL_DATA_DIR"), help="default: SCL_DATA_DIR")
     add("--models", nargs="+", default=models, help=f"hub ids, folders, or the shapes {', '.join(SHAPES)}")
-    add("--data", nargs="+", choices=FILES, help="default: all for the first model, and one a method for the others")
-    add("--methods", nargs="+", choices=METHODS, default=METHODS)
+    add("--data", nargs="+", choices=FILES, help="default: each method meets each once or more")
+    add("--methods", nargs="+", choices=DATA, default=list(DATA))
     add("--sides", nargs="*", default=[""], help="train only the sides whose name holds one of these words")
     add("--tasks", nargs="+", default=[""], help="the same for the graph and image tasks")
     add("--tokens", type=int, help="about so many a training step")
@@ -48,7 +49,7 @@ def parse() -> argparse.Namespace:
         (model, data if options.data_dir else "the quickstart's rows", method)
         for number, model in enumerate(options.models)
         for method in options.methods
-        for data in options.data or (FILES if not number and options.data_dir else [list(FILES)[method == "full"]])
+        for data in (options.data or DATA[method][number > 0])[: None if options.data_dir else 1]
     ]
     return options
 

@@ -69,7 +69,9 @@ def _time(name: str, folder: Path, new: int, repeats: int, compile: bool) -> tup
 
     def generate(of: Any, prompt: list[int], **settings: Any) -> None:
         ids = torch.tensor([prompt], device=DEVICE)
-        output = of.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, eos_token_id=None, **settings)
+        output = of.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, eos_token_id=None, **settings
+        )
         assert output.shape[1] == len(prompt) + new
 
     def command(prompt: list[int]) -> None:

@@ -5,7 +5,8 @@ Sharing the prefix divides the tokens of these subjects by 5.0, and those of all
 
 import argparse
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import lm_eval
@@ -13,14 +14,22 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from benchmarks.speed.inputs import located
-from benchmarks.speed.measuring import DEVICE, Finding, Target, alone, now, peak_mib, show
+from benchmarks.speed.measuring import BF16, DEVICE, Finding, Target, alone, now, peak_mib, show
 from scl_hf.evaluation.catalog import TASK_FILES
 from scl_hf.evaluation.chatter import without_chatter
 from scl_hf.evaluation.evaluator import Evaluator
 from scl_hf.evaluation.options import EvaluationOptions
 
 TASKS = [f"scl_mmlu_{subject}" for subject in ("abstract_algebra", "high_school_biology", "sociology")]
-DTYPE, BATCH_SIZES = ("float32", (2, 4, 8)) if DEVICE.type == "cpu" else ("bfloat16", (8, 16, 32))
+DTYPES = ["float32"] * (DEVICE.type == "cpu" or not BF16) + ["bfloat16"] * BF16  # our default comes first
+BATCH_SIZES = (2, 4, 8) if DEVICE.type == "cpu" else (8, 16, 32)
+
+
+class Job(NamedTuple):
+    model: str
+    data_dir: str
+    dtype: str
+    limit: int
 
 
 class Timing(NamedTuple):
@@ -35,32 +44,35 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
         print("\nMMLU is left out: it needs --data_dir.")
         return
     name = options.models[0]
-    job = located(name, options.data_dir, options.scratch), str(options.data_dir), options.questions
-    mine = alone(_warmed, None, *job)
-    peers = {f"stock lm-eval, batch size {size}": alone(_warmed, size, *job) for size in BATCH_SIZES}
-    show(
-        f"{name}, {DTYPE}: {len(mine.answers)} questions of MMLU",
-        ("side", "loading, s", "answering, s", "peak MiB", "answers unlike ours"),
-        [
-            (side, *(f"{x:.1f}" for x in each[:2]), f"{each.peak_mib:.0f}", len(mine.answers.items() - each[3].items()))
-            for side, each in ({"scl evaluate": mine} | peers).items()
-        ],
-    )
-    fastest = min(peer.answering for peer in peers.values())
-    yield Target("5-shot MMLU", "speed over stock lm-eval", least=3), fastest / mine.answering
+    for dtype in DTYPES:
+        job = Job(located(name, options.data_dir, options.scratch), str(options.data_dir), dtype, options.questions)
+        mine = alone(_warmed, _ours, job)
+        peers = {
+            f"stock lm-eval, batch size {size}": alone(_warmed, partial(_stock, size), job) for size in BATCH_SIZES
+        }
+        show(
+            f"{name}, {dtype}: {len(mine.answers)} questions of MMLU",
+            ("side", "loading, s", "answering, s", "peak MiB", "answers unlike ours"),
+            [
+                (side, f"{loading:.1f}", f"{answering:.1f}", f"{peak:.0f}", len(mine.answers.items() - answers.items()))
+                for side, (loading, answering, peak, answers) in ({"scl evaluate": mine} | peers).items()
+            ],
+        )
+        fastest = min(peer.answering for peer in peers.values())
+        yield Target("5-shot MMLU", "speed over stock lm-eval", least=3), fastest / mine.answering
 
 
-def _warmed(batch_size: int | None, model: str, data_dir: str, limit: int) -> Timing:
-    for tasks, count in ((TASKS[:1], 1), (TASKS, limit)):
-        timing = _stock(model, data_dir, tasks, count, batch_size) if batch_size else _ours(model, data_dir, tasks, count)
-    return timing
+def _warmed(side: Callable[[Job, list[str]], Timing], job: Job) -> Timing:
+    side(job._replace(limit=1), TASKS[:1])
+    return side(job, TASKS)
 
 
-def _ours(model: str, data_dir: str, tasks: list[str], limit: int) -> Timing:
+def _ours(job: Job, tasks: list[str]) -> Timing:
     """With the default batch size and an empty cache. Hashing the model and saving the results are timed too."""
+    model, data_dir, dtype, limit = job
     with tempfile.TemporaryDirectory() as folder:
         start = now()
-        options = EvaluationOptions(tasks=tasks, data_dir=data_dir, output_dir=folder, limit=limit, dtype=DTYPE)
+        options = EvaluationOptions(tasks=tasks, data_dir=data_dir, output_dir=folder, limit=limit, dtype=dtype)
         evaluator = Evaluator(model, options)
         loaded = now()
         answers = {(a.task, a.index): a.answer for result in evaluator.run() for a in result.answers}
@@ -68,11 +80,13 @@ def _ours(model: str, data_dir: str, tasks: list[str], limit: int) -> Timing:
 
 
 @without_chatter()
-def _stock(model: str, data_dir: str, tasks: list[str], limit: int, batch_size: int) -> Timing:
+def _stock(batch_size: int, job: Job, tasks: list[str]) -> Timing:
     """What `lm_eval --model hf` runs, less its index of other tasks and its survey of the environment."""
+    model, data_dir, dtype, limit = job
     start = now()
-    task_dict = TaskManager(include_path=TASK_FILES, include_defaults=False, metadata={"data_dir": data_dir}).load(tasks)
-    harness = HFLM(model, dtype=DTYPE, device=DEVICE.type, batch_size=batch_size)
+    manager = TaskManager(include_path=TASK_FILES, include_defaults=False, metadata={"data_dir": data_dir})
+    task_dict = manager.load(tasks)
+    harness = HFLM(model, dtype=dtype, device=DEVICE.type, batch_size=batch_size)
     loaded = now()
     samples = lm_eval.evaluate(lm=harness, task_dict=task_dict, limit=limit, bootstrap_iters=0)["samples"]
     answers = {(task, sample["doc_id"]): sample["resps"][0][0] for task in samples for sample in samples[task]}

@@ -23,7 +23,7 @@ from scl_hf.training.allocator import reusing_memory
 
 class Side(NamedTuple):
     library: str  # command, scl, trainer, trl or trl defaults
-    passes: int | None = 1  # forward passes a step; None for one a row
+    passes: int = 1  # forward passes a step
     attention: str | None = None
     compiled: bool = False
     options: tuple[tuple[str, Any], ...] = ()
@@ -82,7 +82,7 @@ def _work(side: Side, job: Job, pipe: Connection, start: float, scratch: Path) -
     transformers.trainer.DEFAULT_CALLBACKS.append(Pace)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     size, rows = len(job.steps[0]), [row for step in job.steps for row in step]
-    passes = min(side.passes or size, size)
+    passes = min(side.passes, size)
     settings = {
         "output_dir": tempfile.mkdtemp(dir=scratch),
         "per_device_train_batch_size": size // passes,
@@ -135,7 +135,9 @@ def _peer(side: Side, job: Job, rows: list[Row], settings: dict[str, Any]) -> No
     shared = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     if side.library == "trainer":
         model = get_peft_model(model, _adapter(job)) if job.lora else model
-        trainer = Trainer(model, TrainingArguments(**settings), transformers.DataCollatorForSeq2Seq(tokenizer), **shared)
+        trainer = Trainer(
+            model, TrainingArguments(**settings), transformers.DataCollatorForSeq2Seq(tokenizer), **shared
+        )
     else:
         from trl import SFTConfig, SFTTrainer
 

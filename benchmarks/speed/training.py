@@ -20,11 +20,12 @@ from scl_hf.lm.loss import VocabularyProjection
 
 COMMAND, CONTROL, COMPILED, DEFAULTS = "scl train", "our supervised", "SCLTrainer, torch_compile", "TRL, defaults"
 PADDING_FREE = (("padding_free", True), ("max_length", None))
-# In bf16 on a CPU, eager attention beats stock sdpa on short rows, and padding costs more than small passes do.
+# In bf16 on a CPU, eager attention beats stock sdpa on short rows, and padding-free rows lose to sorted ones.
 CPU_PEERS = {
-    "Trainer, a pass a row, eager, compiled": Side("trainer", None, "eager", True),
+    "Trainer, 2 passes, eager, compiled": Side("trainer", 2, "eager", True),
     "Trainer, 4 passes, eager, compiled": Side("trainer", 4, "eager", True),
-    "TRL, 4 passes, eager, compiled": Side("trl", 4, "eager", True),
+    "Trainer, 2 passes, sdpa, compiled": Side("trainer", 2, "sdpa", True),
+    "TRL, 2 passes, eager, compiled": Side("trl", 2, "eager", True),
 }
 GPU_PEERS = {
     "Trainer, 1 pass, compiled": Side("trainer", 1, None, True),
@@ -72,7 +73,14 @@ def _case(model: str, name: str, data: str, method: str, options: argparse.Names
         f"{name}, {data}, {method}: {size}; the matrix rate is {flops / 1e9:,.0f} GFLOP/s",
         ("side", "tokens/s", "share of the matrix rate", "scl train's speed over it", "first step, s", "peak MiB"),
         [
-            (side, f"{r.rate:.0f}", f"{r.rate / limit:.2f}", f"{r.lead:.2f}", f"{r.first_step:.1f}", f"{r.peak_mib:.0f}")
+            (
+                side,
+                f"{r.rate:.0f}",
+                f"{r.rate / limit:.2f}",
+                f"{r.lead:.2f}",
+                f"{r.first_step:.1f}",
+                f"{r.peak_mib:.0f}",
+            )
             if r
             else (side, "out of memory", "", "", "", "")
             for side, r in results.items()
@@ -97,8 +105,8 @@ def _compare(job: Job, options: argparse.Namespace) -> tuple[dict[str, Result | 
     """Each side's result, and the matrix rate while `scl train` ran."""
     warm_up, timed = job.steps[: options.warmup], job.steps[options.warmup :]
     sides = {name: side for name, side in SIDES.items() if any(word in name for word in options.sides)}
-    if len(timed[0]) <= 4:  # the same as a pass a row
-        sides.pop("Trainer, 4 passes, eager, compiled", None)
+    # A step of two long rows has no four passes, and sdpa has a chance only there.
+    sides.pop(f"Trainer, {'4 passes, eager' if len(timed[0]) < 4 else '2 passes, sdpa'}, compiled", None)
     turns = DEVICE.type == "cpu"
 
     def started(side: Side, rounds: int = 1) -> Runner:

@@ -2,10 +2,11 @@
 
 import argparse
 from dataclasses import fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from scl_hf.errors import InputError
 from scl_hf.evaluation.options import BENCHMARKS, EvaluationOptions
+from scl_hf.training.hardware import FloatType
 
 if TYPE_CHECKING:
     from scl_hf.training.task import Task
@@ -37,9 +38,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output_dir", help="default: MODEL/_evaluation, or runs/evaluations/MODEL for a hub id")
     parser.add_argument("--limit", type=int, help="only the first so many questions of each subject or task")
     parser.add_argument("--denoising_steps", type=int, nargs="+", help="for generated answers; default: the model's")
-    parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU with it, else float32"
-    )
+    parser.add_argument("--dtype", choices=get_args(FloatType), help="default: bfloat16 on a GPU with it, else float32")
     parser.add_argument("--batch_size", type=int, help=f"at most so many rows; default: {EvaluationOptions.batch_size}")
     parser.add_argument("--bbh_shots", type=int, help="default: 0, as in the paper; INSTRUCTEVAL uses 3")
     parser.add_argument("--crass_seed", type=int, help="shuffles CRASS's options; default: 0")

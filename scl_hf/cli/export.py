@@ -1,6 +1,9 @@
 """Write a model or adapter as a stock model, for vLLM, llama.cpp and other servers."""
 
 import argparse
+from typing import get_args
+
+from scl_hf.training.hardware import FloatType
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -8,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", help="a new folder")
     parser.add_argument(
         "--dtype",
-        choices=["float32", "bfloat16", "float16"],
+        choices=get_args(FloatType),
         help="default: the model's own, and float32 for a merged adapter; less rounds the weights",
     )
 

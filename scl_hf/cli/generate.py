@@ -3,11 +3,12 @@
 import argparse
 import re
 import sys
-from typing import Any
+from typing import Any, get_args
 
 from transformers import TextStreamer, set_seed
 
 from scl_hf.errors import InputError
+from scl_hf.training.hardware import FloatType
 
 
 class _Terminal(TextStreamer):
@@ -25,13 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top_p", type=float, default=1.0, help="default: %(default)s")
     parser.add_argument("--repetition_penalty", type=float, default=1.0, help="default: %(default)s")
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+    parser.add_argument("--dtype", choices=get_args(FloatType), help="default: bfloat16 where it is fast, else float32")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from scl_hf.lm.chat import answer, load_for_inference
 
     settings = _settings(arguments)
-    model, tokenizer = load_for_inference(arguments.model)
+    model, tokenizer = load_for_inference(arguments.model, arguments.dtype)
     if arguments.seed is not None:
         set_seed(arguments.seed)
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []

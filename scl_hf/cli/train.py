@@ -44,7 +44,8 @@ def _help() -> str:
 
     from scl_hf.training.arguments import SCLTrainingArguments
     from scl_hf.training.recipe import PeftOptions, RunOptions
-    from scl_hf.training.task import Task, installed_tasks
+    from scl_hf.training.registry import installed_tasks
+    from scl_hf.training.task import Task
 
     def names(*groups: type) -> list[str]:
         return [field.name for group in groups for field in fields(group)]

@@ -36,6 +36,12 @@ def find_column(columns: Iterable[str], names: Sequence[str], place: str) -> str
     return found
 
 
+def value_in(row: Mapping[str, Any], names: Sequence[str]) -> Any:
+    """The value under the first of `names`, in any letter case, that has one."""
+    values = {name.strip().lower(): value for name, value in row.items() if value is not None}
+    return next((values[name] for name in names if name in values), None)
+
+
 def image_cell(row: Row, names: Sequence[str]) -> dict[str, Any]:
     """A row's picture as {"bytes", "path"}. A path in a table's file counts from that file's folder."""
     value = row.values[column := find_column(row.values, names, row.place)]
@@ -63,10 +69,7 @@ def stored_rows(
     schema = pyarrow.schema(dict.fromkeys(["place", *texts], pyarrow.string()) | dict.fromkeys(pictures, cell))
 
     def convert(row: Row) -> dict[str, Any]:
-        values = {name.strip().lower(): value for name, value in row.values.items() if value is not None}
-        found = {
-            key: next((str(values[name]) for name in names if name in values), None) for key, names in texts.items()
-        }
+        found = {key: str(x) for key, names in texts.items() if (x := value_in(row.values, names)) is not None}
         return {"place": row.place, **found, **{key: image_cell(row, names) for key, names in pictures.items()}}
 
     def build(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,12 @@ def open_photo(source: ImageSource, name: str | None = None) -> Image.Image:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def check_photos(files: Iterable[Path]) -> None:
+    """Name the first that cannot be read, before anything is written."""
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda path: open_photo(path).size, files))
 
 
 def name_of(source: ImageSource, otherwise: str) -> str:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
 from scl_hf.data.locations import split_of
 from scl_hf.data.options import option
+from scl_hf.data.sampling import mark_held_out
 from scl_hf.errors import InputError
 
 SPLITS = ("train", "validation", "test")  # a place in this seeds generated data, so the order is part of its format
@@ -18,6 +20,9 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def subset(self, indices: np.ndarray) -> Self: ...
+
+    def hashes(self) -> np.ndarray:
+        """Equal for copies of an example."""
 
 
 E = TypeVar("E", bound=Examples)
@@ -38,32 +43,45 @@ class SplitOptions:
             raise InputError(f"eval_size must be a share or a number above 0, not {self.eval_size}.")
 
 
-def load_split(options: SplitOptions, split: str, opener: Opener[E]) -> E:
-    """The test split never stands in for validation. What is held out does not depend on the run's seed."""
-    if split not in SPLITS:
-        raise InputError(f"There is no split {split!r}. Use validation or test.")
-    elsewhere = options.eval_dataset_name if split != "train" else None
-    name = elsewhere or options.dataset_name
-    splits = opener(name, options.dataset_config if name == options.dataset_name else None)
-    held = {split_of(Path(key)): key for key in reversed(list(splits))}
-    if elsewhere and len(splits) == 1:
-        return next(iter(splits.values()))()
-    holds_out = split != "test" and "validation" not in held and not options.eval_dataset_name
-    key = options.dataset_train_split if split == "train" or holds_out else held.get(split, split)
-    if key not in splits:
-        way_out = (
-            "Set dataset_train_split."
-            if split == "train" or holds_out
-            else "Pass --split validation, or --eval_dataset_name."
-        )
-        raise InputError(f"{name} has no {key} split, only {', '.join(splits)}. {way_out}")
-    examples = splits[key]()
-    if not holds_out:
-        return examples
-    count = max(1, round(options.eval_size * (len(examples) if options.eval_size < 1 else 1)))
-    if count >= len(examples):
-        raise InputError(
-            f"{name}: eval_size would hold out {count} of {len(examples)} examples. Add more, or lower it."
-        )
-    order = np.random.default_rng(0).permutation(len(examples))
-    return examples.subset(order[count:] if split == "train" else order[:count])
+class NamedSplits(Generic[E]):
+    """Finds and opens each once. The test split never stands in for validation."""
+
+    def __init__(self, options: SplitOptions, opener: Opener[E]) -> None:
+        self.options = options
+        self.find = cache(lambda name, config: {key: cache(each) for key, each in opener(name, config).items()})
+
+    def load(self, split: str, limit: int | None = None) -> E:
+        examples = self._whole(split)
+        return examples if limit is None else examples.subset(np.arange(len(examples))[:limit])
+
+    def _whole(self, split: str) -> E:
+        if split not in SPLITS:
+            raise InputError(f"There is no split {split!r}. Use validation or test.")
+        options = self.options
+        elsewhere = options.eval_dataset_name if split != "train" else None
+        name = elsewhere or options.dataset_name
+        splits: Mapping[str, Callable[[], E]]
+        splits = self.find(name, options.dataset_config if name == options.dataset_name else None)
+        held = {split_of(Path(key)): key for key in reversed(list(splits))}
+        if elsewhere and len(splits) == 1:
+            return next(iter(splits.values()))()
+        holds_out = split != "test" and "validation" not in held and not options.eval_dataset_name
+        training = split == "train" or holds_out
+        key = options.dataset_train_split if training else held.get(split, split)
+        if key not in splits:
+            way_out = "Set dataset_train_split." if training else "Pass --split validation, or --eval_dataset_name."
+            raise InputError(f"{name} has no {key} split, only {', '.join(splits)}. {way_out}")
+        return self._side(splits[key](), held_out=split != "train") if holds_out else splits[key]()
+
+    def _side(self, examples: E, *, held_out: bool) -> E:
+        """In a shuffled order. Which side an example is on does not depend on the run's seed."""
+        size = self.options.eval_size
+        count = max(1, round(size * (len(examples) if size < 1 else 1)))
+        marks = mark_held_out(examples.hashes(), count, seed=0) if count < len(examples) else None
+        if marks is None or not marks.any():
+            raise InputError(
+                f"{self.options.dataset_name}: eval_size would hold out {count} of {len(examples)} examples, and with "
+                "their copies leave none to train on. Add more, or lower it."
+            )
+        order = np.random.default_rng(0).permutation(len(examples))
+        return examples.subset(order[marks[order] == held_out])

@@ -32,7 +32,7 @@ def mixed(tables: Sequence[Table], fractions: Sequence[float], seed: int) -> lis
     return [_sample(table, round(fraction * scale), seed) for table, fraction in zip(tables, fractions, strict=True)]
 
 
-def _held_out(hashes: np.ndarray, size: float | None, seed: int) -> np.ndarray:
+def mark_held_out(hashes: np.ndarray, size: float | None, seed: int) -> np.ndarray:
     """Mark the rows to hold out. Copies of a row go together, or the model would train on its test."""
     if size is None:
         wanted = min(int(DEFAULT_SHARE * len(hashes)), DEFAULT_CAP)
@@ -58,7 +58,7 @@ def hold_out(rows: Rows, size: float | None, seed: int) -> tuple[Rows, Table | N
         hashes = np.fromiter((hash_row(row.values) for row in pool), np.uint64)
     else:
         hashes = rows.row_hashes()
-    held = _held_out(hashes, size, seed)
+    held = mark_held_out(hashes, size, seed)
     if not held.any():
         return rows, None
     if isinstance(rows, Stream):

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, MODEL_MAPPING, PreTrainedConfig
+from transformers import CONFIG_MAPPING, MODEL_MAPPING, PreTrainedConfig
 from transformers.utils import cached_file
 
 from scl_hf.errors import InputError
@@ -11,7 +11,8 @@ from scl_hf.training.checkpoints import locate
 from scl_hf.training.config import SCLModelConfig
 from scl_hf.training.output_folder import RECIPE
 from scl_hf.training.recipe import Given, read_keys
-from scl_hf.training.task import DEFAULT_TASK, Task, get_task
+from scl_hf.training.registry import DEFAULT_TASK, TASKS, get_task
+from scl_hf.training.task import Task
 
 
 def stored_keys(model: str) -> Given:
@@ -37,8 +38,10 @@ def open_task(model: str) -> Task | None:
 
 def _task_by_config(model: str) -> str | None:
     kind = PreTrainedConfig.get_config_dict(model)[0].get("model_type")
-    config = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401 (`get` skips the lazy loading)
-    if config is not None and issubclass(config, SCLModelConfig) and config in MODEL_MAPPING:
+    if kind not in CONFIG_MAPPING:
+        return None
+    config = CONFIG_MAPPING[kind]
+    if issubclass(config, SCLModelConfig) and config in MODEL_MAPPING:
         name: str | None = MODEL_MAPPING[config].task
         return name
-    return "tcssl" if config in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING else None
+    return next((name for name, entry in TASKS.items() if config in entry.stock_configs), None)

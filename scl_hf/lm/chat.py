@@ -12,11 +12,11 @@ from scl_hf.training.checkpoints import locate
 from scl_hf.training.hardware import default_device, has_fast_bf16
 
 
-def load_for_inference(name: str) -> tuple[Any, PreTrainedTokenizerBase]:
-    """An SCL model, adapter or plain model on the best device, in a precision that is fast there."""
+def load_for_inference(name: str, dtype: str | None = None) -> tuple[Any, PreTrainedTokenizerBase]:
+    """An SCL model, adapter or plain model on the best device, by default in bf16 where that is fast."""
     device = default_device()
-    dtype = torch.bfloat16 if device.type != "cpu" and has_fast_bf16(device) else torch.float32
-    model = SCLForCausalLM.from_pretrained(name, dtype=dtype, device_map={"": device})
+    dtype = dtype or ("bfloat16" if has_fast_bf16(device) else "float32")
+    model = SCLForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype), device_map={"": device})
     return model.eval(), AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
 
 

@@ -5,7 +5,7 @@ its own bf16 copy of the same input.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -39,36 +39,33 @@ class _RMSNorm(torch.autograd.Function):
         return (grad * weight).addcmul_(unit, along, value=-1).mul_(scale), grad_weight, None
 
 
-def _in_bf16(module: nn.Module, device: str) -> bool:
-    return module.training and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
-
-
 def _norm(module: Any, x: Tensor) -> Any:
-    if _in_bf16(module, x.device.type):
-        return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
-    return type(module).forward(module, x)
-
-
-def _cast_adapter_inputs(adapters: list[BaseTunerLayer], enabled: bool) -> None:
-    for adapter in adapters:
-        adapter.cast_input_dtype_enabled = enabled
+    return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
 
 
 @contextmanager
 def lean_layers(decoder: PreTrainedModel) -> Iterator[None]:
-    """Evaluation is unchanged, and so is a norm of another kind than Llama's, or one that is wrapped already."""
-    adapters = [module for module in decoder.layers.modules() if isinstance(module, BaseTunerLayer)]
+    """Evaluation is unchanged, and so is a norm of another kind than Llama's, or one with a kernel of its own."""
+    modules = list(decoder.layers.modules())
+    adapters = [module for module in modules if isinstance(module, BaseTunerLayer)]
+    norms = {module: MethodType(_norm, module) for module in modules if type(module).__name__ in LLAMA_NORMS}
 
+    def switch(lean: bool) -> None:
+        for adapter in adapters:
+            adapter.cast_input_dtype_enabled = not lean  # to float32, which autocast would undo at once
+        for norm, forward in norms.items():
+            if vars(norm).setdefault("forward", forward) is forward and not lean:
+                del norm.forward
+
+    # The switch holds until the next pass begins, so activation checkpointing finds it as it was.
     def before_layers(rotation: nn.Module, inputs: Any, angles: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        lean = _in_bf16(rotation, angles[0].device.type)
-        _cast_adapter_inputs(adapters, not lean)  # to float32, which autocast would undo at once
+        device = angles[0].device.type
+        in_bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+        switch(lean := in_bf16 and rotation.training)
         return tuple(x.bfloat16() for x in angles) if lean else angles
 
-    with ExitStack() as undo:
-        undo.enter_context(decoder.rotary_emb.register_forward_hook(before_layers))
-        undo.callback(_cast_adapter_inputs, adapters, True)
-        for module in decoder.layers.modules():
-            if type(module).__name__ in LLAMA_NORMS and "forward" not in vars(module):
-                module.forward = MethodType(_norm, module)
-                undo.callback(delattr, module, "forward")
-        yield
+    try:
+        with decoder.rotary_emb.register_forward_hook(before_layers):
+            yield
+    finally:
+        switch(False)

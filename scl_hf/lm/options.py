@@ -1,7 +1,6 @@
 """The recipe keys that choose and load a language model."""
 
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
@@ -9,10 +8,9 @@ from transformers import BitsAndBytesConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from scl_hf.data import DataOptions
-from scl_hf.errors import InputError
+from scl_hf.errors import require
 from scl_hf.training.arguments import SCLTrainingArguments
-
-FloatType = Literal["float32", "bfloat16", "float16"]
+from scl_hf.training.hardware import FloatType
 
 
 @dataclass(kw_only=True)
@@ -39,10 +37,7 @@ class CausalLMOptions(DataOptions):
         chosen = {name: getattr(self, name) for name in ("dtype", "attn_implementation", "hint_norm")}
         arguments = self.hub_arguments() | {name: value for name, value in chosen.items() if value is not None}
         if self.load_in_4bit or self.load_in_8bit:
-            if find_spec("bitsandbytes") is None:
-                raise InputError(
-                    'Quantised loading needs bitsandbytes. In the checkout, run: pip install ".[quantize]"'
-                )
+            require("bitsandbytes", "quantize")
             if not is_deepspeed_zero3_enabled():
                 arguments["device_map"] = {"": str(args.device)}
             arguments["quantization_config"] = BitsAndBytesConfig(

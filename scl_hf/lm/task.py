@@ -49,7 +49,7 @@ class CausalLMTask(Task):
         return AutoTokenizer.from_pretrained(name, **hub)
 
     def load_data(self, options: CausalLMOptions, processor: Any, args: SCLTrainingArguments) -> tuple[Any, Any]:
-        train, held_out = load_splits(options, _data_seed(args))
+        train, held_out = load_splits(options, args.seed_for_data)
         choose_format(processor, train, args)
         train = self.prepare(train, processor, args, "train")
         return train, None if held_out is None else self.prepare(held_out, processor, args, "eval")
@@ -60,7 +60,7 @@ class CausalLMTask(Task):
 
     def preview(self, options: CausalLMOptions, args: SCLTrainingArguments) -> str:
         tokenizer = self.load_processor(options)
-        train, held_out = load_splits(options, _data_seed(args))
+        train, held_out = load_splits(options, args.seed_for_data)
         choose_format(tokenizer, train, args)
         return preview(train, held_out, tokenizer, args, color=os.isatty(1) and "NO_COLOR" not in os.environ)
 
@@ -119,15 +119,13 @@ class CausalLMTask(Task):
         judged = totals["judged"].item()
         return {"mean_token_accuracy": totals["correct"].item() / judged} if judged else {}
 
-    def predict(self, model: Any, processor: Any, item: str, **settings: Any) -> str:
-        return answer(model, processor, [{"role": "user", "content": item}], **{"max_new_tokens": 64} | settings)
-
     def diagnose(self, model: Any, batches: Iterable[Mapping[str, Tensor]]) -> dict[str, dict[int, dict[str, float]]]:
         return diagnose(model, batches)
 
     def showcase(self, model: Any, processor: Any, options: CausalLMOptions) -> Iterator[str]:
         for prompt in options.sample_prompts:
-            yield f"> {prompt}\n{self.predict(model, processor, prompt, do_sample=False).strip()}"
+            reply = answer(model, processor, [{"role": "user", "content": prompt}], max_new_tokens=64, do_sample=False)
+            yield f"> {prompt}\n{reply.strip()}"
 
     def notices(self, model: Any) -> list[str]:
         obstacle = export_obstacle(model.config)
@@ -153,10 +151,6 @@ def _check_trainable(model: Any, adapter: bool) -> None:
 
 def _loading_arguments(args: SCLTrainingArguments) -> dict[str, Any]:
     return dict(args.model_init_kwargs) if isinstance(args.model_init_kwargs, dict) else {}
-
-
-def _data_seed(args: SCLTrainingArguments) -> int:
-    return int(args.seed if args.data_seed is None else args.data_seed)
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:

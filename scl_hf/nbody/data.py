@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
-import numpy as np
-
 from scl_hf.data.locations import Location, find_splits
-from scl_hf.data.named_splits import SPLITS, SplitOptions, load_split
+from scl_hf.data.named_splits import SPLITS, NamedSplits, SplitOptions
 from scl_hf.data.options import option
 from scl_hf.data.sources import Source
 from scl_hf.errors import InputError
@@ -37,7 +35,7 @@ class ParticleOptions(SplitOptions):
                 raise InputError(f"{split}_systems must be 1 or more, not {count}.")
 
 
-def load_systems(options: ParticleOptions, split: str, limit: int | None = None) -> Systems:
+def load_systems(options: ParticleOptions, *names: str, limit: int | None = None) -> list[Systems]:
     def simulated(split: str) -> Systems:
         return Systems.of(benchmark(split, getattr(options, f"{split}_systems") or COUNTS[split], options.particles))
 
@@ -50,5 +48,6 @@ def load_systems(options: ParticleOptions, split: str, limit: int | None = None)
         splits = find_splits(Location(path=name, name=config), streaming=False)
         return {split: partial(read, sources) for split, sources in splits.items()}
 
-    systems = load_split(options, split, opener)
-    return systems.subset(np.arange(len(systems))[: getattr(options, f"{split}_systems")][:limit])
+    found = NamedSplits(options, opener)
+    counts = ([getattr(options, f"{name}_systems"), limit] for name in names)
+    return [found.load(name, min(filter(None, most), default=None)) for name, most in zip(names, counts, strict=True)]

@@ -70,6 +70,9 @@ class Systems(Dataset[dict[str, Tensor]]):
         systems = self.table.split(self.sizes.tolist())
         return Systems(torch.cat([systems[index] for index in indices]), self.sizes[indices])
 
+    def hashes(self) -> np.ndarray:
+        return self.noise_keys.numpy()
+
     @property
     def labelled(self) -> bool:
         return self.table.shape[1] > INPUT_WIDTH

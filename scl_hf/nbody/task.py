@@ -47,10 +47,11 @@ class NBodyTask(Task):
     prediction_options = NBodyPredictionOptions
 
     def load_data(self, options: NBodyOptions, processor: None, args: Any) -> tuple[Systems, Systems]:
-        return load_systems(options, "train"), load_systems(options, "validation")
+        train, held_out = load_systems(options, "train", "validation")
+        return train, held_out
 
     def load_test_data(self, options: NBodyOptions, processor: None, args: Any, settings: Any) -> Systems:
-        return load_systems(options, settings.split, settings.limit)
+        return load_systems(options, settings.split, limit=settings.limit)[0]
 
     def load_model(self, options: NBodyOptions, args: Any) -> SCLForNBody:
         units: dict[str, Any] | None = {} if options.dataset_name == BENCHMARK else None

@@ -2,5 +2,8 @@
 
 from scl_hf.segmentation.config import SegmentationConfig
 from scl_hf.segmentation.model import SCLForSemanticSegmentation
+from scl_hf.training.registry import register_task
 
 __all__ = ["SCLForSemanticSegmentation", "SegmentationConfig"]
+
+register_task("segmentation", "scl_hf.segmentation.task:SegmentationTask")

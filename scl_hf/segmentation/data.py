@@ -8,12 +8,10 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-
 from scl_hf.data.csv_reader import read_csv
 from scl_hf.data.image_tables import IMAGE_COLUMNS, is_image_folder, stored_rows
 from scl_hf.data.locations import Location, find_splits
-from scl_hf.data.named_splits import SplitOptions, load_split
+from scl_hf.data.named_splits import NamedSplits, SplitOptions
 from scl_hf.data.options import option
 from scl_hf.data.sources import Source
 from scl_hf.errors import InputError
@@ -32,9 +30,8 @@ class PairOptions(SplitOptions):
     unlabelled_index: int | None = option(None, "The mask value that is no class; -1 for none. Unset: by the data.")
 
 
-def load_pairs(options: PairOptions, split: str, limit: int | None = None) -> Pairs:
-    pairs = load_split(options, split, _splits)
-    return pairs if limit is None else pairs.subset(np.arange(len(pairs))[:limit])
+def pair_splits(options: PairOptions) -> NamedSplits[Pairs]:
+    return NamedSplits(options, _splits)
 
 
 def _splits(name: str, config: str | None) -> dict[str, Callable[[], Pairs]]:

@@ -55,7 +55,13 @@ class Pairs:
         return len(self.rows)
 
     def subset(self, indices: np.ndarray) -> "Pairs":
-        return replace(self, rows=Subset(self.rows, indices.tolist()))
+        pairs = replace(self, rows=Subset(self.rows, indices.tolist()))
+        if "facts" in vars(self):
+            pairs.facts = [self.facts[index] for index in indices]
+        return pairs
+
+    def hashes(self) -> np.ndarray:
+        return np.array([facts.hash for facts in self.facts])
 
     def open(self, index: int) -> tuple[Image.Image, np.ndarray, str]:
         row = self.rows[index]

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from scl_hf.data.hashing import hash_values
-from scl_hf.data.images import image_files, open_photo
+from scl_hf.data.images import check_photos, image_files, open_photo
 from scl_hf.data.options import option
 from scl_hf.data.outputs import output_paths
 from scl_hf.errors import InputError, require
 from scl_hf.segmentation.config import MULTIPLE, SegmentationConfig
-from scl_hf.segmentation.data import PairOptions, check_names, find_classes, load_pairs
+from scl_hf.segmentation.data import PairOptions, check_names, find_classes, pair_splits
 from scl_hf.segmentation.metrics import class_ious, overall
 from scl_hf.segmentation.model import SCLForSemanticSegmentation
 from scl_hf.segmentation.pairs import Pairs, as_pairs
@@ -66,12 +66,11 @@ class SegmentationTask(Task):
 
     config: SegmentationConfig
     from_data: dict[str, Any]
-    tested: SegmentationOptions
     by_class = False
 
     def load_data(self, options: SegmentationOptions, processor: None, args: Any) -> tuple[Pairs, Pairs]:
         require("timm", "vision")
-        train, held_out = load_pairs(options, "train"), load_pairs(options, "validation")
+        train, held_out = map(pair_splits(options).load, ("train", "validation"))
         classes, unlabelled = find_classes(options, train, held_out)
         self.from_data = {"classes": classes, "unlabelled_index": unlabelled}
         if options.class_balance:
@@ -81,9 +80,17 @@ class SegmentationTask(Task):
             self.from_data["class_weights"] = (weights / np.average(weights, weights=counts)).tolist()
         return train, held_out
 
+    def open_model(self, name: str) -> tuple[Any, None]:
+        model, _ = super().open_model(name)
+        self.config = model.config
+        return model, None
+
     def load_test_data(self, options: SegmentationOptions, processor: None, args: Any, settings: Any) -> Pairs:
-        self.tested = options
-        return load_pairs(options, settings.split, settings.limit)
+        _set_sides(self.config, settings.test_sides)
+        check_names(options, self.config.classes)
+        if options.unlabelled_index is not None:
+            self.config.unlabelled_index = options.unlabelled_index
+        return pair_splits(options).load(settings.split, settings.limit)
 
     def preview(self, options: SegmentationOptions, args: Any) -> str:
         train, held_out = self.load_data(options, None, args)
@@ -116,7 +123,8 @@ class SegmentationTask(Task):
         if split == "train":
             return AugmentedSamples(pairs, self.config, args.seed)
         if len({facts.size for facts in pairs.facts}) > 1:
-            args.per_device_eval_batch_size = 1  # padding would change the predictions
+            # Padding would change the predictions, and those of unequal sizes cannot be joined.
+            args.per_device_eval_batch_size, args.eval_do_concat_batches = 1, False
         return Samples(pairs, self.config)
 
     def collator(self, processor: None) -> Callable[[list[Any]], Any]:
@@ -131,10 +139,6 @@ class SegmentationTask(Task):
 
     def score(self, trainer: Any, examples: Pairs, settings: Any) -> Scores:
         """A column for each number of steps, since the classes make many rows."""
-        _set_sides(self.config, settings.test_sides)
-        check_names(self.tested, self.config.classes)
-        if self.tested.unlabelled_index is not None:
-            self.config.unlabelled_index = self.tested.unlabelled_index
         self.by_class, table = True, dict[str, dict[str, float]]()
         for steps, metrics in super().score(trainer, examples, settings).items():
             for name, value in metrics.items():
@@ -152,8 +156,7 @@ class SegmentationTask(Task):
         files = [path for path in image_files(inputs) if path in named or not path.name.endswith(endings)]
         if not files:
             raise InputError(f"There are only earlier predictions in {', '.join(inputs)}. Give photos.")
-        for path in files:
-            open_photo(path)
+        check_photos(files)
         _set_sides(model.config, settings.test_sides)
         for path, (mask, overlay, steps) in zip(files, output_paths(files, output_dir, endings), strict=True):
             photo = open_photo(path)

@@ -28,25 +28,23 @@ class TCSSLDataCollator:
         augmentation_strength: float = Defaults.augmentation_strength,
         flip: bool = Defaults.flip,
     ) -> None:
-        self.scale, self.alpha, self.strength, self.flip = (
-            Scale(image_processor),
-            mixup_alpha,
-            augmentation_strength,
-            flip,
-        )
+        self.scale = Scale(image_processor)
+        self.alpha, self.strength, self.flip = mixup_alpha, augmentation_strength, flip
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
         pixels = torch.from_numpy(np.stack([example["image"] for example in examples]))
         labels = torch.tensor([example["label"] for example in examples])
         if "key" not in examples[0]:
             return {"pixel_values": self.scale.for_model(pixels), "labels": labels}
-        random, pixels = np.random.default_rng([example["key"] for example in examples]), pixels / 255
-        strong, weak = views(pixels, random, self.strength, self.flip), pixels[labels == IGNORE]
+        random, pixels = np.random.default_rng([example["key"] for example in examples]), pixels.float().div_(255)
+        strong = views(pixels, random, self.strength, self.flip)
+        weak = pixels.index_select(0, (labels == IGNORE).nonzero()[:, 0])
         drawn = random.beta(self.alpha, self.alpha, len(pixels)) if self.alpha else np.ones(len(pixels))
         weights = torch.from_numpy(np.maximum(drawn, 1 - drawn)).float()  # so that each stays a view of its own image
         partners = torch.from_numpy(random.permutation(len(pixels)))
+        mixed = strong.index_select(0, partners).lerp_(strong, weights[:, None, None, None])
         return {
-            "pixel_values": self.scale.for_model(strong[partners].lerp_(strong, weights[:, None, None, None])),
+            "pixel_values": self.scale.for_model(mixed),
             "teacher_pixel_values": self.scale.for_model(views(weak, random, 0, self.flip) if len(weak) else weak),
             "labels": labels,
             "partners": partners,

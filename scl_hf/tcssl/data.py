@@ -12,7 +12,7 @@ import numpy as np
 
 from scl_hf.data.image_tables import IMAGE_COLUMNS, is_image_folder, stored_rows
 from scl_hf.data.locations import Location, find_splits, split_of
-from scl_hf.data.named_splits import SplitOptions, load_split
+from scl_hf.data.named_splits import NamedSplits, SplitOptions
 from scl_hf.data.options import option
 from scl_hf.data.sources import ArrowSource, FileSource, Source
 from scl_hf.errors import InputError
@@ -33,23 +33,21 @@ class PictureData:
 
     def __init__(self, options: PictureOptions, processor: Any) -> None:
         self.options, self.splits = options, cache(partial(_splits, processor=processor))
+        self.labelled = NamedSplits(options, self._labelled_splits)
 
-    def labelled(self, split: str) -> Pictures:
-        def of(name: str, key: str, opener: Callable[[], Pictures]) -> Pictures:
+    def _labelled_splits(self, name: str, config: str | None) -> Splits:
+        def of(key: str, opener: Callable[[], Pictures]) -> Pictures:
             if not len(pictures := opener().where(labelled=True)):
                 raise InputError(
                     f"{name}: no picture of the {key} split has a label. Use a folder a class, or a column named label."
                 )
             return pictures
 
-        def splits(name: str, config: str | None) -> Splits:
-            found = self.splits(name, config).items()
-            return {key: partial(of, name, key, opener) for key, opener in found if not UNLABELLED.search(key)}
-
-        return load_split(self.options, split, splits)
+        found = self.splits(name, config).items()
+        return {key: partial(of, key, opener) for key, opener in found if not UNLABELLED.search(key)}
 
     def training(self, seed: int) -> Pictures:
-        options, train = self.options, self.labelled("train")
+        options, train = self.options, self.labelled.load("train")
         if options.labelled_samples is not None:
             train = _hide(train, options.labelled_samples, seed)
         splits = self.splits(options.dataset_name, options.dataset_config)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from scl_hf.data.hashing import hash_values
-from scl_hf.data.image_tables import IMAGE_COLUMNS, find_column
+from scl_hf.data.hashing import hash_bytes, hash_values
+from scl_hf.data.image_tables import IMAGE_COLUMNS, find_column, value_in
 from scl_hf.data.images import ImageSource, name_of
 from scl_hf.errors import InputError
 from scl_hf.tcssl.pixels import stored_pixels
@@ -22,13 +22,8 @@ LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
 NO_LABEL = ("", "-1", "nan", "n/a", "?", "unlabelled", "unlabeled")
 
 
-def _label_column(values: Mapping[str, Any]) -> Any:
-    columns = {name.lower(): value for name, value in values.items()}
-    return next((columns[name] for name in LABEL_COLUMNS if name in columns), None)
-
-
 def declared_names(features: Mapping[str, Any]) -> list[str] | None:
-    return getattr(_label_column(features), "names", None)
+    return getattr(value_in(features, LABEL_COLUMNS), "names", None)
 
 
 def _label(value: Any) -> str | int | None:
@@ -87,7 +82,7 @@ class Pictures:
         for number, row in enumerate(rows, 1):
             values = row if isinstance(row, Mapping) else {"image": row}
             sources.append(values[find_column(values, IMAGE_COLUMNS, f"Row {number}")])
-            labels.append(_label_column(values) if labelled else None)
+            labels.append(value_in(values, LABEL_COLUMNS) if labelled else None)
         places = [name_of(source, f"Row {number}") for number, source in enumerate(sources, 1)]
         return cls.of(sources, labels, places, processor, names)
 
@@ -96,6 +91,9 @@ class Pictures:
 
     def subset(self, indices: np.ndarray) -> "Pictures":
         return replace(self, items=[self.items[index] for index in indices])
+
+    def hashes(self) -> np.ndarray:
+        return np.array([hash_bytes([_opened(item.file)[item.row]]) for item in self.items])
 
     def where(self, *, labelled: bool) -> "Pictures":
         return replace(

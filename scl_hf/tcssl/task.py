@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
-from scl_hf.data.images import image_files, open_photo
+from scl_hf.data.images import check_photos, image_files, open_photo
 from scl_hf.data.options import option
 from scl_hf.data.outputs import write_csv
 from scl_hf.errors import InputError, require
@@ -92,18 +91,14 @@ class TCSSLTask(Task):
 
     def load_data(self, options: TCSSLOptions, processor: Any, args: Any) -> tuple[Pictures, Pictures]:
         data = PictureData(options, processor)
-        train, held_out = (
-            data.training(args.seed if args.data_seed is None else args.data_seed),
-            data.labelled("validation"),
-        )
+        train, held_out = data.training(args.seed_for_data), data.labelled.load("validation")
         self.names = class_names(train)
         self.prepare(train, processor, args, "train")
         self.prepare(held_out, processor, args, "eval")
         return train, held_out
 
     def load_test_data(self, options: TCSSLOptions, processor: Any, args: Any, settings: Any) -> Pictures:
-        pictures = PictureData(options, processor).labelled(settings.split)
-        return pictures.subset(np.arange(len(pictures))[: settings.limit])
+        return PictureData(options, processor).labelled.load(settings.split, settings.limit)
 
     def preview(self, options: TCSSLOptions, args: Any) -> str:
         train, held_out = self.load_data(options, self.load_processor(options), args)
@@ -188,9 +183,7 @@ class TCSSLTask(Task):
     def predict_files(
         self, model: Any, processor: Any, inputs: Sequence[str], output_dir: Path, settings: Any
     ) -> Iterator[str]:
-        files = image_files(inputs)
-        for path in files:
-            open_photo(path)
+        check_photos(files := image_files(inputs))
         rows = list(_classified(model, processor, files))
         write_csv(output_dir / "predictions.csv", ["file", "label", "probability"], rows)
         yield from (f"{path}: {label} ({probability:.0%})" for path, label, probability in rows[:20])

@@ -55,7 +55,6 @@ class TCSSLTrainer(SCLTrainer):
     """
 
     args: TCSSLTrainingArguments
-    arguments_class = TCSSLTrainingArguments
     train_dataset: Examples
 
     def __init__(

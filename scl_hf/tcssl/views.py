@@ -27,6 +27,6 @@ def views(pixels: Tensor, random: np.random.Generator, strength: float, flip: bo
     grey = pixels.mean(1, keepdim=True)
     light, spread, colour = (1 + strength * COLOUR * draw[:, None] for draw in (brightness, contrast, saturation))
     rest = grey * (spread * (1 - colour)) + grey.mean((2, 3), keepdim=True) * (1 - spread)
-    pixels = torch.addcmul(light * rest, pixels, light * spread * colour).clamp_(0, 1)
+    pixels = torch.addcmul(light * rest, pixels, light * spread * colour, out=pixels).clamp_(0, 1)
     reach = strength * CUTOUT * (1 + side.abs()) / 2
     return pixels.masked_fill_((((x - across).abs() < reach) & ((y - along).abs() < reach))[:, None], 0.5)

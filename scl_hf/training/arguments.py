@@ -98,6 +98,10 @@ class SCLTrainingArguments(TextOptions, TrainingArguments):
             )
 
     @property
+    def seed_for_data(self) -> int:
+        return int(self.seed if self.data_seed is None else self.data_seed)
+
+    @property
     def n_gpu(self) -> int:
         """One device a process: `nn.DataParallel` would cut batches apart. More GPUs take `accelerate launch`."""
         return min(1, int(super().n_gpu))

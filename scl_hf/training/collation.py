@@ -14,15 +14,10 @@ def content_key(example: Any) -> int:
     digest = hashlib.blake2b(digest_size=8)
     for value in example.values() if isinstance(example, Mapping) else [example]:
         if isinstance(value, torch.Tensor):
-            digest.update(
-                value.detach()
-                .cpu()
-                .flatten()
-                .clone(memory_format=torch.contiguous_format)
-                .view(torch.uint8)
-                .numpy()
-                .data
-            )
+            flat = (
+                value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            )  # a stride of 1 at any size
+            digest.update(flat.view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray):
             digest.update(value.tobytes())
         elif isinstance(value, list | tuple | str | int | float):

@@ -1,6 +1,10 @@
 """What this machine computes well."""
 
+from typing import Literal
+
 import torch
+
+FloatType = Literal["float32", "bfloat16", "float16"]
 
 
 def default_device() -> torch.device:

@@ -13,8 +13,9 @@ from peft import LoraConfig
 from scl_hf.errors import InputError
 from scl_hf.training.arguments import SCLTrainingArguments
 from scl_hf.training.paths import expand
+from scl_hf.training.registry import DEFAULT_TASK, get_task
 from scl_hf.training.shipped import find_recipe
-from scl_hf.training.task import DEFAULT_TASK, Task, get_task
+from scl_hf.training.task import Task
 from scl_hf.training.values import RecipeLoader, convert
 
 Given = dict[str, tuple[Any, str]]

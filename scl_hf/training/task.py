@@ -1,11 +1,10 @@
-"""What the trainer and the commands need from a task, and the registry of tasks."""
+"""What the trainer and the commands need from a task."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -21,16 +20,6 @@ from scl_hf.training.model import SCLModel
 if TYPE_CHECKING:
     from scl_hf.training.arguments import SCLTrainingArguments
     from scl_hf.training.trainer import SCLTrainer
-
-DEFAULT_TASK = "causal_lm"
-# By name, so that a task's dependencies are imported only when it is used.
-TASKS = {
-    "causal_lm": "scl_hf.lm.task:CausalLMTask",
-    "segmentation": "scl_hf.segmentation.task:SegmentationTask",
-    "nbody": "scl_hf.nbody.task:NBodyTask",
-    "mis": "scl_hf.mis.task:IndependentSetTask",
-    "tcssl": "scl_hf.tcssl.task:TCSSLTask",
-}
 
 Scores = dict[str, dict[str, float]]
 """A table: the name of each row, such as "5 steps", with its metrics."""
@@ -178,10 +167,6 @@ class Task(Protocol):
             scores[f"{steps} step{'s' * (steps > 1)}"] = trainer.scores(examples)
         return scores
 
-    def predict(self, model: Any, processor: Any, item: Any, **settings: Any) -> Any:
-        """Predict for one raw input."""
-        return model(**self.collator(processor)([item]), **settings).logits[0]
-
     def predict_files(
         self, model: Any, processor: Any, inputs: Sequence[str], output_dir: Path, settings: Any
     ) -> Iterator[str]:
@@ -212,24 +197,3 @@ class Task(Protocol):
 
 class PlainTask(Task):
     """For a model whose examples are ready for the default collator."""
-
-
-def get_task(name: str) -> Task:
-    """A task of the package by name, or your own as `module:Class`."""
-    if name not in TASKS and ":" not in name:
-        raise InputError(f"There is no task {name!r}. Use {', '.join(TASKS)}, or module:Class for one of your own.")
-    try:
-        kind = resolve_name(TASKS.get(name, name))
-    except InputError:
-        raise
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"The task {name!r} cannot be imported: {error}.") from error
-    if Task not in getattr(kind, "__mro__", ()):
-        raise InputError(f"The task {name!r} must be a subclass of scl_hf.Task.")
-    task: Task = kind()
-    return task
-
-
-def installed_tasks() -> dict[str, Task]:
-    """The package's tasks. Importing one needs no extra; its methods name the one that they need."""
-    return {name: get_task(name) for name in TASKS}

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ from scl_hf.training.checkpoints import MARKER, last_whole_checkpoint
 from scl_hf.training.collation import KeyedCollator
 from scl_hf.training.meter import Meter, mean_losses
 from scl_hf.training.model import SCLPreTrainedModel
-from scl_hf.training.task import DEFAULT_TASK, PlainTask, Task, get_task
+from scl_hf.training.registry import DEFAULT_TASK, get_task
+from scl_hf.training.task import PlainTask, Task
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +44,6 @@ class SCLTrainer(Trainer):
     """
 
     args: SCLTrainingArguments
-    arguments_class: type[SCLTrainingArguments] = SCLTrainingArguments
     model: Any
     optimizer: Any
 
@@ -63,9 +64,9 @@ class SCLTrainer(Trainer):
             raise InputError("compute_loss_func takes the labels from the model, which needs them for its hints.")
         if kwargs.get("model_init") is not None:
             raise InputError("model_init is not supported, since the model is fitted to the data once. Pass a model.")
-        self.args = args = _converted(args, self.arguments_class)
         name = getattr(model, "task", DEFAULT_TASK)
         self.task = task or (get_task(name) if name else PlainTask())
+        self.args = args = _converted(args, self.task.arguments_class())
         self.dataset_names: list[str] = []  # for the model card
         self._meter, self._eval_meter = Meter(), Meter()
         self._step_start = self._seconds = self._run_seconds = self._run_units = 0.0
@@ -201,6 +202,15 @@ class SCLTrainer(Trainer):
             # One row an example, so that the repeats which fill the last batch of each rank are dropped.
             self._eval_meter.add(self.accelerator.gather_for_metrics(outputs["totals"]))
         return (loss, outputs) if return_outputs else loss
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """Trainer's estimate, without counting the weights again at every step."""
+        main_input = inputs.get(self.model.main_input_name)
+        return 0 if main_input is None else int(6 * main_input.numel() * self._weight_count)
+
+    @cached_property
+    def _weight_count(self) -> int:
+        return int(self.model.num_parameters(exclude_embeddings=True))
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         norm = super()._get_grad_norm(*args, **kwargs)

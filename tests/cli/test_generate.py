@@ -3,6 +3,7 @@ import io
 import pytest
 
 from scl_hf.cli.main import main
+from scl_hf.lm import chat
 from tests import tiny
 
 ANSWERS = {"Hi": "Hello!", "Bye": "See you."}
@@ -72,3 +73,11 @@ def test_a_bad_option_is_one_line(backbone_folder, words, message):
 def test_a_missing_folder_is_one_line(tmp_path):
     with pytest.raises(SystemExit, match="is not a folder"):
         main(["generate", str(tmp_path / "absent"), "--prompt", "Hi"])
+
+
+@pytest.mark.parametrize(
+    ("fast", "asked", "expected"), [(1, None, "bf"), (0, None, "float32"), (1, "float32", "float32")]
+)
+def test_it_runs_in_bf16_where_that_is_fast_unless_told_otherwise(backbone_folder, monkeypatch, fast, asked, expected):
+    monkeypatch.setattr(chat, "has_fast_bf16", lambda device: fast)
+    assert str(chat.load_for_inference(backbone_folder, asked)[0].dtype).startswith(f"torch.{expected}")

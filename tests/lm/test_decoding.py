@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import StoppingCriteriaList, TextIteratorStreamer
+from transformers import CompileConfig, StoppingCriteriaList, TextIteratorStreamer
 
 from scl_hf import SCLForCausalLM
 from scl_hf.core import Hint, fold
@@ -123,3 +123,15 @@ def test_the_configs_step_count_is_the_default():
     expected = model.generate(PROMPT, denoising_steps=5, **GREEDY)
     model.config.denoising_steps = 5
     assert torch.equal(model.generate(PROMPT, **GREEDY), expected)
+
+
+@pytest.mark.slow
+def test_compiled_decoding_is_one_graph_and_gives_the_same_tokens_in_one_step_and_in_five():
+    model, ids, graphs = tiny.model(), tiny.batch((9,))["input_ids"], []
+    compiled = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    compiled._compile_all_devices = True
+    for steps, count in ((1, 1), (5, 2), (5, 2)):
+        settings = {"max_new_tokens": 12, "eos_token_id": None, "denoising_steps": steps}
+        tokens = model.generate(ids, cache_implementation="static", compile_config=compiled, **settings)
+        assert torch.equal(tokens, model.generate(ids, **settings))
+        assert len(graphs) == count

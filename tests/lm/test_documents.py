@@ -6,10 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from scl_hf import SCLForCausalLM
-from scl_hf.lm import documents
+from scl_hf.lm import cpu_attention, documents
 from scl_hf.lm.config import ARCHITECTURES
 from scl_hf.lm.prefixes import shared_prefixes
-
 from tests import tiny
 
 LENGTHS = (11, 1, 8)
@@ -60,22 +59,39 @@ def test_tokens_are_merged_exactly_when_all_up_to_them_is_equal(texts):
     else:
         assert [beginnings[place] for place in prefixes.distinct[prefixes.source]] == beginnings
         assert len(prefixes.distinct) == len(set(beginnings))
+        last = [
+            text[: end + 1]
+            for text, own in zip(texts, prefixes.own_lengths, strict=True)
+            for end in range(len(text) - own, len(text))
+        ]
+        assert [beginnings[place] for place in prefixes.distinct] == list(map(tuple, last))
 
 
-@pytest.mark.parametrize("key_bias", [0, 100])
-@pytest.mark.parametrize(("groups", "length"), [(6, 1), (2, 9), (1, 70)])
-def test_short_attention_in_bf16_is_close_to_pytorchs_in_float64(groups, length, key_bias):
+@given(
+    st.lists(st.tuples(st.integers(0, 20), st.integers(0, 30)), max_size=3),
+    st.sampled_from([6, 2, 1]),
+    st.sampled_from([0, 100]),
+)
+def test_cpu_attention_in_bf16_is_close_to_pytorchs_in_float64(parts, groups, key_bias):
+    own, lengths = zip(*[(asking, shared + asking) for shared, asking in [*parts, (0, 25)]], strict=True)
     generator = torch.Generator().manual_seed(0)
-    q, k, v, grad = (torch.randn(1, heads, length, 16, generator=generator) for heads in (6, groups, groups, 6))
-    q, k, v = inputs = q.requires_grad_(), (k + key_bias).requires_grad_(), v.bfloat16().requires_grad_()
-    exact = torch.nn.functional.scaled_dot_product_attention(
-        q.double(), k.double(), v.double(), is_causal=True, scale=0.3, enable_gqa=True
-    )
-    with torch.autocast("cpu", torch.bfloat16):
-        output = short_attention(q, k, v, 0.3).transpose(1, 2)
-    results = [(x, *torch.autograd.grad(x, inputs, grad.to(x.dtype))) for x in (output, exact)]
+    q, grad = torch.randn(2, 1, 6, sum(own), 16, generator=generator)
+    k, v = torch.randn(2, 1, groups, sum(lengths), 16, generator=generator)
+    q, k, v = inputs = [x.bfloat16().requires_grad_() for x in (q, k + key_bias, v)]
+    exact = [
+        torch.nn.functional.scaled_dot_product_attention(
+            a.double(), b.double(), c.double(), torch.ones(n, m).tril(m - n).bool(), scale=0.3, enable_gqa=True
+        )
+        for a, b, c, n, m in zip(q.split(own, 2), k.split(lengths, 2), v.split(lengths, 2), own, lengths, strict=True)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu_attention, "BLOCK", 8)
+        patch.setattr(cpu_attention, "KEPT_KEYS", 16)
+        with torch.autocast("cpu", torch.bfloat16):
+            output = cpu_attention.cpu_attention(q, k, v, own, lengths, 0.3).transpose(1, 2)
+        results = [(x, *torch.autograd.grad(x, inputs, grad.to(x.dtype))) for x in (output, torch.cat(exact, 2))]
     for ours, expected in zip(*results, strict=True):
-        assert (ours - expected).norm() <= 0.01 * expected.norm() + 1e-6
+        assert (ours - expected).norm() <= 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -116,14 +132,16 @@ class Shapes(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
-def test_memory_is_linear_up_to_8000_tokens(architecture):
+@pytest.mark.parametrize(
+    ("architecture", "bf16"), [("llama", True), ("llama", False), ("mistral", False), ("gemma2", False)]
+)
+def test_memory_is_linear_up_to_8000_tokens(architecture, bf16):
     def measure(length):
         sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8192}
         model, kept = tiny.model(architecture, **sizes).train(), []
         saving = torch.autograd.graph.saved_tensors_hooks(lambda x: (kept.append(x.numel()), x)[1], lambda x: x)
         with Shapes() as shapes:
-            with saving:
+            with saving, torch.autocast("cpu", enabled=bf16):
                 loss = model(**tiny.batch((length, 50)), loss_only=True).loss
             loss.backward()
         return torch.tensor([shapes.largest, sum(kept)])

@@ -29,6 +29,7 @@ def test_fused_terms_and_gradients_match_the_literal_formula_in_float64(tokens, 
     first, second = (torch.randn(tokens, 12, dtype=torch.float64, requires_grad=True) for _ in range(2))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loss, "CPU_CHUNK_ELEMENTS", chunk)
+        patch.setattr(loss, "CPU_TILE_ELEMENTS", 100)
         fused, literal = fused_and_literal(projection, first, second, torch.randint(37, (tokens,)), cap)
     inputs = [first, second] + ([] if frozen else [projection.weight])
     torch.testing.assert_close(fused, literal, rtol=1e-10, atol=1e-10)

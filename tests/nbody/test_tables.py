@@ -65,7 +65,7 @@ def test_a_single_table_trains_with_whole_systems_held_out_and_has_no_test_split
     names = [str(number) for number in range(20) for _ in range(1 + number % 3)]
     (tmp_path / "all.csv").write_text(text(names, np.random.default_rng(0).normal(size=(len(names), 10))))
     options = ParticleOptions(dataset_name=str(tmp_path / "all.csv"))
-    train, held = (load_systems(options, split) for split in ("train", "validation"))
+    train, held = load_systems(options, "train", "validation")
     assert (len(train), len(held), len({*train.table[:, 0].tolist(), *held.table[:, 0].tolist()})) == (
         18,
         2,

@@ -11,7 +11,7 @@ from PIL import Image
 
 from scl_hf import SCLForSemanticSegmentation, SegmentationConfig
 from scl_hf.errors import InputError
-from scl_hf.segmentation.data import PairOptions, find_classes, load_pairs
+from scl_hf.segmentation.data import PairOptions, find_classes, pair_splits
 from scl_hf.segmentation.pairs import as_pairs, open_mask
 from scl_hf.segmentation.samples import AugmentedSamples, Samples
 from tests import small
@@ -19,7 +19,7 @@ from tests import small
 
 def load(root, split="train", **keys):
     options = PairOptions(dataset_name=str(root), **keys)
-    pairs = load_pairs(options, split)
+    pairs = pair_splits(options).load(split)
     return pairs, *find_classes(options, pairs)
 
 

@@ -172,3 +172,9 @@ def test_segment_leaves_a_model_in_training_mode_as_it_is():
     np.testing.assert_array_equal(model.segment(photo), new().segment(photo))
     torch.testing.assert_close(model.state_dict(), new().state_dict())
     assert model.training
+
+
+def test_trainer_predicts_for_photos_of_several_sizes(trainer):
+    output = trainer.predict(rows(range(3), [(45, 71), (90, 61)]))
+    assert [labels.shape[1:] for labels in output.label_ids] == [(45, 71), (90, 61), (45, 71)]
+    assert len(output.predictions) == 3

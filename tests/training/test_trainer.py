@@ -170,7 +170,16 @@ def test_half_precision_weights_are_trained_in_float32(tmp_path):
     assert trainer(tmp_path, tiny.backbone().bfloat16()).model.dtype == torch.float32
 
 
-@pytest.mark.parametrize("option", [{"bf16": True}, {"activation_checkpointing": True}, {"dataloader_num_workers": 1}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"bf16": True},
+        {"activation_checkpointing": True},
+        {"bf16": True, "activation_checkpointing": True},
+        {"dataloader_num_workers": 1},
+        pytest.param({"bf16": True, "torch_compile": True, "activation_checkpointing": True}, marks=pytest.mark.slow),
+    ],
+)
 def test_options_for_speed_and_memory_leave_the_loss_alone(tmp_path, option):
     expected = tiny.logged(trained(tmp_path).state.log_history, "loss")
     tolerance = 0.03 if "bf16" in option else 1e-5

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
-from safetensors import SafetensorError
 
-from scl_hf.errors import InputError
+from scl_hf.errors import EXPECTED, InputError, one_line
 from scl_hf.evaluation.comparison import COLUMNS
 from scl_hf.evaluation.report import plots
 from scl_hf.evaluation.report.held_out import measure
@@ -72,8 +71,8 @@ def _measure(run: Run, limit: int) -> None:
     logger.info("Running %s on its held-out examples", printable(run.label))
     try:
         run.held_out = measure(run.folder, limit)
-    except (InputError, OSError, SafetensorError) as error:  # the logged curves need neither data nor weights
-        reason = f"The weights are damaged: {error}" if isinstance(error, SafetensorError) else str(error)
+    except EXPECTED as error:  # the logged curves need neither data nor weights
+        reason = one_line(error)
         if isinstance(error, OSError):
             reason += " If the recipe names its model or data by a relative path, run this where you trained."
         reason = " ".join(map(without_home, reason.split()))

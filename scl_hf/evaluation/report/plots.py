@@ -12,7 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from scl_hf.evaluation.comparison import Comparison
 from scl_hf.evaluation.report.runs import Run
 from scl_hf.evaluation.text import printable
-from scl_hf.training.task import LoggedPlot, installed_tasks
+from scl_hf.training.registry import installed_tasks
+from scl_hf.training.task import LoggedPlot
 
 NAMES = ("differences", "loss", "consistency", "hinted", "steps")
 STYLE: Any = {

@@ -70,6 +70,8 @@ def _is_turns(value: Any) -> bool:
 
 
 def _prompt_completion(values: Values, required: tuple[str, ...], options: TextOptions) -> Chat:
+    if str(values.get("label")).strip().lower() == "false":
+        raise InputError("label is false, which marks an answer to avoid. Remove such rows, or rename the column.")
     has_turns = _is_turns(values["prompt"])
     prompt = as_list(values["prompt"], "prompt") if has_turns else _question_turns(values, "prompt")
     completion = values["completion"]

@@ -150,6 +150,7 @@ def test_arrow_nulls_do_not_enter_tool_calls(tokenizer, tmp_path):
         (chat(*["x"] * 2_002), "at most 2,000 turns"),
         ({"text": "x" * 2_000_001}, "at most 2,000,000 characters"),
         ("text", "must be a dict"),
+        ({"prompt": "Q", "completion": "bad", "label": False}, "an answer to avoid"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,0 +1,35 @@
+"""The speed benchmark runs. Nothing here depends on how long it takes."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from benchmarks.speed.generation import operations
+from benchmarks.speed.measuring import Target
+from tests import tiny
+
+
+def test_five_steps_at_7b_add_the_head_and_the_projection_four_times_to_one_backbone_pass():
+    width, vocabulary = 4096, 32_000
+    backbone = 2 * 32 * (4 * width**2 + 3 * width * 11_008)
+    first, later = 2 * (3 * width + vocabulary) * width, 2 * (5 * width + 128 + vocabulary) * width
+    count, passes = operations(5)
+    assert passes == 1
+    assert count == pytest.approx(backbone + first + 4 * later, rel=1e-3)
+    assert count < 1.15 * (backbone + first)
+
+
+def test_a_target_counts_the_cases_that_meet_it():
+    assert Target("a", "b", least=2).row([1.5, 2.25, 2])[2:] == ("2 or more", "1.50 to 2.25", "2 of 3")
+    assert Target("a", "b", most=1).row([1.2])[2:] == ("1 or less", "1.20", "0 of 1")
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_on_a_random_model_with_no_network_and_no_data():
+    environment = {key: value for key, value in os.environ.items() if key != "SCL_DATA_DIR"} | {"HF_HUB_OFFLINE": "1"}
+    words = ["--only", "training", "generation", "tasks", "--models=tiny", "--tokens=200", "--steps=1", "--no_compile"]
+    words += ["--methods=lora", "--sides", "defaults", "--tasks", "5 particles"]
+    output = tiny.python("-m", "benchmarks.speed", *words, cwd=Path(__file__).parents[1], env=environment)
+    for measure in ("share of the matrix rate", "speed over TRL's", "time over stock generate", "share of time lost"):
+        assert measure in output.rpartition("cases met")[2]
