@@ -20,7 +20,7 @@ EXPECTED = (InputError, DivergenceError, ImportError, OSError, HfHubHTTPError, S
 def require(module: str, extra: str) -> None:
     """Name the extra to install if `module` is missing."""
     if find_spec(module) is None:
-        raise InputError(f'This needs {module}, from the extra {extra}. In the checkout, run: pip install ".[{extra}]"')
+        raise InputError(f'This needs {module}. Run: pip install "scl-hf[{extra}]" or, in a checkout, ".[{extra}]"')
 
 
 def one_line(error: BaseException) -> str:

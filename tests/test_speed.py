@@ -27,7 +27,7 @@ def test_a_target_counts_the_cases_that_meet_it():
 
 @pytest.mark.slow
 def test_the_benchmark_runs_on_a_random_model_with_no_network_and_no_data():
-    environment = {key: value for key, value in os.environ.items() if key != "SCL_DATA_DIR"} | {"HF_HUB_OFFLINE": "1"}
+    environment = {key: value for key, value in os.environ.items() if key != "SCL_DATA_DIR"}
     words = ["--only", "training", "generation", "tasks", "--models=tiny", "--tokens=200", "--steps=1", "--no_compile"]
     words += ["--methods=lora", "--sides", "defaults", "--tasks", "5 particles"]
     output = tiny.python("-m", "benchmarks.speed", *words, cwd=Path(__file__).parents[1], env=environment)

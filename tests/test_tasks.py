@@ -116,7 +116,7 @@ def test_the_cards_example_runs_on_a_pushed_model_in_a_new_process(run, hub, tmp
 def test_a_task_names_its_missing_extra(task, module, extra, tmp_path, monkeypatch):
     recipe = small.recipe(task, tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(SystemExit, match=re.escape(f'pip install ".[{extra}]"')):
+    with pytest.raises(SystemExit, match=re.escape(f'pip install "scl-hf[{extra}]"')):
         scl("train", recipe, *["--reference_seconds=0.0123"] * (task == "mis"))
 
 

@@ -9,6 +9,7 @@ import argparse
 import os
 import sys
 import tempfile
+import traceback
 from collections import defaultdict
 from importlib import import_module
 from importlib.metadata import version
@@ -22,7 +23,12 @@ PARTS = ("training", "generation", "mmlu", "tasks", "startup")
 DATA = {"full": (["code", "chats"], ["gsm8k"]), "lora": (["gsm8k", "chats"], ["code"])}
 CPU_MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"]
 GPU_MODELS = ["llama-3.2-1b", "llama-2-7b"]
-QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TQDM_DISABLE": "1",
+}
 
 
 def parse() -> argparse.Namespace:
@@ -36,8 +42,8 @@ def parse() -> argparse.Namespace:
     add("--sides", nargs="*", default=[""], help="train only the sides whose name holds one of these words")
     add("--tasks", nargs="+", default=[""], help="the same for the graph and image tasks")
     add("--tokens", type=int, help="about so many a training step")
-    add("--warmup", type=int, default=1 if DEVICE.type == "cpu" else 2, help="training steps that are not timed")
-    add("--steps", type=int, default=3, help="timed steps, and repeats of all else")
+    add("--warmup", type=int, default=1 if DEVICE.type == "cpu" else 4, help="training steps that are not timed")
+    add("--steps", type=int, default=3 if DEVICE.type == "cpu" else 6, help="timed steps, and repeats of all else")
     add("--new_tokens", type=int, default=32, help="to generate")
     add("--no_compile", dest="compile", action="store_false", help="leave compiled generation out")
     add("--questions", type=int, default=20, help="of each MMLU subject")
@@ -55,21 +61,26 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    options, values = parse(), defaultdict(list)
-    os.environ |= QUIET
+    options, values, failed = parse(), defaultdict(list), []
+    os.environ |= QUIET | ({"HF_HUB_OFFLINE": "1"} if set(options.models) <= SHAPES.keys() else {})
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"  # so that first steps include compiling
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"
         for part in options.only:
             print(f"Timing {part}", file=sys.stderr)
-            for target, value in import_module(f"benchmarks.speed.{part}").run(options):
-                values[target].append(value)
+            try:
+                for target, value in import_module(f"benchmarks.speed.{part}").run(options):
+                    values[target].append(value)
+            except Exception:  # the other parts take too long to lose
+                traceback.print_exc()
+                failed.append(part)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
     show(
         f"{hardware()}; {'bf16' if BF16 else 'float32'}; {libraries}",
         ("what", "measure", "target", "measured", "cases met"),
         [target.row(each) for target, each in values.items()],
     )
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ class Side(NamedTuple):
     attention: str | None = None
     compiled: bool = False
     options: tuple[tuple[str, Any], ...] = ()
+    padding: int | None = None  # to a multiple of this
 
 
 class Job(NamedTuple):
@@ -42,32 +43,24 @@ class Step(NamedTuple):
 
 
 class Runner:
-    """`step` gives None once the side has run out of memory."""
+    """A side's process. `steps` ends early if it fails, as for want of memory."""
 
     def __init__(self, side: Side, job: Job, scratch: Path) -> None:
         self.pipe, theirs = SPAWN.Pipe()
         self.process = SPAWN.Process(target=_work, args=(side, job, theirs, now(), scratch), daemon=True)
+        self.steps: list[Step] = []  # the first counts from the start of the process
         self.process.start()
         theirs.close()
-        self.first = self._answer()  # from the start of the process
+        with suppress(EOFError, ConnectionError):
+            self.steps.append(Step(*self.pipe.recv()))
 
-    def step(self) -> Step | None:
-        if not self.process.is_alive():
-            return None
-        self.pipe.send(None)
-        return self._answer()
-
-    def _answer(self) -> Step | None:
-        try:
-            return Step(*self.pipe.recv())
-        except EOFError:
-            self.process.join()
-            if self.process.exitcode not in (0, -9):  # the kernel kills what takes too much
-                raise SystemExit("A side has failed, with the error above.") from None
-            return None
+    def step(self) -> None:
+        with suppress(EOFError, ConnectionError):
+            self.pipe.send(None)
+            self.steps.append(Step(*self.pipe.recv()))
 
     def close(self) -> None:
-        self.process.kill()
+        self.process.terminate()
         self.process.join()
 
 
@@ -96,10 +89,8 @@ def _work(side: Side, job: Job, pipe: Connection, start: float, scratch: Path) -
         "disable_tqdm": True,
         **dict(side.options),
     }
-    try:
-        {"command": _command, "scl": _ours}.get(side.library, _peer)(side, job, rows, settings)
-    except torch.OutOfMemoryError:
-        return
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)  # so that each first step includes compiling
+    {"command": _command, "scl": _ours}.get(side.library, _peer)(side, job, rows, settings)
 
 
 def _adapter(job: Job) -> LoraConfig | None:
@@ -135,9 +126,8 @@ def _peer(side: Side, job: Job, rows: list[Row], settings: dict[str, Any]) -> No
     shared = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     if side.library == "trainer":
         model = get_peft_model(model, _adapter(job)) if job.lora else model
-        trainer = Trainer(
-            model, TrainingArguments(**settings), transformers.DataCollatorForSeq2Seq(tokenizer), **shared
-        )
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=side.padding)
+        trainer = Trainer(model, TrainingArguments(**settings), collator, **shared)
     else:
         from trl import SFTConfig, SFTTrainer
 

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
     def launch(*words: str) -> None:
         shutil.rmtree(folder / "out", ignore_errors=True)
         if (done := subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, text=True)).returncode:
-            raise SystemExit(done.stderr)
+            raise RuntimeError(done.stderr)
 
     actions = {name: partial(launch, "-m", "scl_hf", *words) for name, words in commands.items()}
     times = in_turns({BASELINE: partial(launch, "-c", BASELINE)} | actions, options.steps)

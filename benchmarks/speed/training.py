@@ -1,10 +1,11 @@
 """SCL training beside plain fine-tuning with TRL and with the stock Trainer, on the same steps.
 
-A shared CPU's speed drifts, so there each side takes turns with `scl train`, and a ratio is the median over such pairs
-of steps. On a GPU the sides run one after another.
+A shared CPU's speed drifts, so there each side takes turns with a new `scl train`, and a ratio is the median over such
+pairs of steps. On a GPU the sides run one after another.
 """
 
 import argparse
+import math
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -13,10 +14,11 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.speed.inputs import length, located, steps_of
+from benchmarks.speed.inputs import Row, length, located, steps_of
 from benchmarks.speed.measuring import BF16, DEVICE, Finding, Target, alone, matrix_rate, peak_mib, show
 from benchmarks.speed.sides import Job, Runner, Side, Step
 from scl_hf.lm.loss import VocabularyProjection
+from scl_hf.lm.prefixes import shared_prefixes
 
 COMMAND, CONTROL, COMPILED, DEFAULTS = "scl train", "our supervised", "SCLTrainer, torch_compile", "TRL, defaults"
 PADDING_FREE = (("padding_free", True), ("max_length", None))
@@ -30,6 +32,8 @@ CPU_PEERS = {
 GPU_PEERS = {
     "Trainer, 1 pass, compiled": Side("trainer", 1, None, True),
     "Trainer, 4 passes, compiled": Side("trainer", 4, None, True),
+    # cuDNN's attention is built anew for each length.
+    "Trainer, 2 passes, padded to 128s, compiled": Side("trainer", 2, None, True, padding=128),
     "TRL, 4 passes, compiled": Side("trl", 4, None, True),
     "TRL, padding-free, flex attention, compiled": Side("trl", 1, "flex_attention", True, PADDING_FREE),
 }
@@ -49,6 +53,10 @@ class Result(NamedTuple):
     first_step: float
     peak_mib: float
 
+    def cells(self, limit: float) -> list[str]:
+        values = (self.rate, self.rate / limit, *self[1:])
+        return [f"{value:.{digits}f}" for value, digits in zip(values, (0, 2, 2, 1, 0), strict=True)]
+
 
 def run(options: argparse.Namespace) -> Iterator[Finding]:
     for name, data, method in options.cases:
@@ -58,8 +66,8 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
 
 def _case(model: str, name: str, data: str, method: str, options: argparse.Namespace) -> Iterator[Finding]:
     with torch.device("meta"):
-        modules = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).modules()
-    weights = sum(module.weight.numel() for module in modules if isinstance(module, torch.nn.Linear))
+        network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    weights = sum(module.weight.numel() for module in network.modules() if isinstance(module, torch.nn.Linear))
     # Two CPU processes must fit in memory, and one on a card of 80 GB.
     tokens = options.tokens or ((2000 if weights < 2e8 else 1300) if DEVICE.type == "cpu" else 4096)
     steps = steps_of(model, data, options.data_dir, tokens, options.warmup + options.steps)
@@ -68,23 +76,15 @@ def _case(model: str, name: str, data: str, method: str, options: argparse.Names
 
     # Two FLOP a weight and token forward, two for the input's gradient, and two for that of a weight that trains.
     limit = flops / ((4 if job.lora else 6) * weights)
-    size = f"{len(steps[0])} rows and {statistics.mean(map(length, steps)):,.0f} tokens a step"
+    needed = statistics.mean(
+        _needed(rows, network.lm_head.weight.numel() / weights) for rows in steps[options.warmup :]
+    )
     show(
-        f"{name}, {data}, {method}: {size}; the matrix rate is {flops / 1e9:,.0f} GFLOP/s",
+        f"{name}, {data}, {method}{', all weights in bf16 on every side' * job.pure_bf16}: {len(steps[0])} rows and "
+        f"{statistics.mean(map(length, steps)):,.0f} tokens a step. The matrix rate is {flops / 1e9:,.0f} GFLOP/s, "
+        f"and we make {needed:.0%} of plain fine-tuning's products.",
         ("side", "tokens/s", "share of the matrix rate", "scl train's speed over it", "first step, s", "peak MiB"),
-        [
-            (
-                side,
-                f"{r.rate:.0f}",
-                f"{r.rate / limit:.2f}",
-                f"{r.lead:.2f}",
-                f"{r.first_step:.1f}",
-                f"{r.peak_mib:.0f}",
-            )
-            if r
-            else (side, "out of memory", "", "", "", "")
-            for side, r in results.items()
-        ],
+        [(side, *(result.cells(limit) if result else ["failed"] * 5)) for side, result in results.items()],
     )
     if not (ours := results[COMMAND]):
         return
@@ -99,46 +99,52 @@ def _case(model: str, name: str, data: str, method: str, options: argparse.Names
     if control := results.get(CONTROL):
         yield Target(what, "speed over our supervised", least=0.95), control.lead
     yield Target(what, "share of the matrix rate", least=0.5), ours.rate / limit
+    yield Target(what, "the same, of the products that we make", least=0.5), needed * ours.rate / limit
+
+
+def _needed(rows: list[Row], projection_share: float) -> float:
+    """The share of the products that is left when shared beginnings run once, and only labels are projected."""
+    lengths = [length([row]) for row in rows]
+    prefixes = shared_prefixes(torch.tensor([token for row in rows for token in row["input_ids"]]), lengths)
+    run = sum(prefixes.own_lengths if prefixes else lengths)
+    labels = sum(label != -100 for row in rows for label in row["labels"])
+    return (run * (1 - projection_share) + labels * projection_share) / sum(lengths)
 
 
 def _compare(job: Job, options: argparse.Namespace) -> tuple[dict[str, Result | None], float]:
-    """Each side's result, and the matrix rate while `scl train` ran."""
-    warm_up, timed = job.steps[: options.warmup], job.steps[options.warmup :]
+    """Each side's result, and the matrix rate meanwhile."""
     sides = {name: side for name, side in SIDES.items() if any(word in name for word in options.sides)}
     # A step of two long rows has no four passes, and sdpa has a chance only there.
-    sides.pop(f"Trainer, {'4 passes, eager' if len(timed[0]) < 4 else '2 passes, sdpa'}, compiled", None)
-    turns = DEVICE.type == "cpu"
+    sides.pop(f"Trainer, {'4 passes, eager' if len(job.steps[0]) < 4 else '2 passes, sdpa'}, compiled", None)
+    flops = []
 
-    def started(side: Side, rounds: int = 1) -> Runner:
-        runner = Runner(side, job._replace(steps=warm_up + timed * rounds), options.scratch)
-        for _ in warm_up[1:]:
-            runner.step()
-        return runner
+    def together(*group: Side) -> list[list[Step]]:
+        with ExitStack() as stack:
+            runners = [stack.enter_context(closing(Runner(side, job, options.scratch))) for side in group]
+            for _ in job.steps[1:]:
+                for runner in runners:
+                    runner.step()
+                flops.extend([matrix_rate()] if DEVICE.type == "cpu" else [])
+        return [runner.steps for runner in runners]
 
-    def result(runner: Runner, own: list[Step | None], ours: list[Step | None]) -> Result | None:
-        if runner.first is None or None in own:
+    def result(runs: list[list[Step]], ours: list[Step]) -> Result | None:
+        if not (runs := [steps for steps in runs if len(steps) == len(job.steps)]):
             return None
-        rates = [length(rows) / step.seconds for rows, step in zip(timed * len(own), own, strict=False)]
-        leads = [a.seconds / b.seconds for a, b in zip(own, ours, strict=False) if b] or [float("nan")]
-        peak = own[len(timed) - 1].peak_mib
-        return Result(statistics.median(rates), statistics.median(leads), runner.first.seconds, peak)
+        timed = range(options.warmup, len(job.steps))
+        return Result(
+            statistics.median(length(job.steps[n]) / steps[n].seconds for steps in runs for n in timed),
+            statistics.median([runs[0][n].seconds / ours[n].seconds for n in timed if n < len(ours)] or [math.nan]),
+            statistics.median(steps[0].seconds for steps in runs),
+            statistics.median(steps[-1].peak_mib for steps in runs),
+        )
 
-    results, flops = {}, []
-    with ExitStack() as stack:
-        command = stack.enter_context(closing(started(Side("command"), 1 + len(sides))))
-        ours = [] if turns and sides else [command.step() for _ in timed]
-        if not turns:
-            command.close()
-        for name, side in sides.items():
-            with closing(started(side)) as runner:
-                own = []
-                for _ in timed:
-                    own.append(runner.step())
-                    if turns:
-                        ours.append(command.step())
-                        flops.append(matrix_rate())
-            results[name] = result(runner, own, ours[-len(timed) :])
-    return {COMMAND: result(command, ours, ours)} | results, statistics.median(flops or [alone(matrix_rate)])
+    turns, results = DEVICE.type == "cpu" and bool(sides), {}
+    commands = [] if turns else together(Side("command"))
+    for name, side in sides.items():
+        own, *partner = together(side, *[Side("command")] * turns)
+        commands += partner
+        results[name] = result([own], commands[-1])
+    return {COMMAND: result(commands, commands[0])} | results, statistics.median(flops or [alone(matrix_rate)])
 
 
 def loss_memory(tokens: int = 4096, width: int = 576, vocabulary: int = 49_152) -> float:

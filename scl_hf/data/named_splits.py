@@ -75,13 +75,8 @@ class NamedSplits(Generic[E]):
 
     def _side(self, examples: E, *, held_out: bool) -> E:
         """In a shuffled order. Which side an example is on does not depend on the run's seed."""
-        size = self.options.eval_size
-        count = max(1, round(size * (len(examples) if size < 1 else 1)))
-        marks = mark_held_out(examples.hashes(), count, seed=0) if count < len(examples) else None
-        if marks is None or not marks.any():
-            raise InputError(
-                f"{self.options.dataset_name}: eval_size would hold out {count} of {len(examples)} examples, and with "
-                "their copies leave none to train on. Add more, or lower it."
-            )
+        marks = mark_held_out(examples.hashes(), self.options.eval_size, seed=0)
+        if not marks.any():
+            raise InputError(f"{self.options.dataset_name}: all examples are the same, so none can be held out.")
         order = np.random.default_rng(0).permutation(len(examples))
         return examples.subset(order[marks[order] == held_out])

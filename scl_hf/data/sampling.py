@@ -38,15 +38,18 @@ def mark_held_out(hashes: np.ndarray, size: float | None, seed: int) -> np.ndarr
         wanted = min(int(DEFAULT_SHARE * len(hashes)), DEFAULT_CAP)
     else:
         wanted = int(size) if size >= 1 else max(1, round(size * len(hashes)))
-    if wanted >= len(hashes):
-        raise InputError(f"eval_size would hold out {wanted} of {len(hashes)} rows. Lower it, or set it to 0.")
     _, first, copies = np.unique(hashes, return_index=True, return_counts=True)
     # Ordered by position, not by hash, so that the choice is the same in every file format.
     order = np.random.default_rng(seed).permutation(np.argsort(first))
     fitting = order[copies[order] <= wanted]
     order = fitting if len(fitting) or size is None else order[:-1]
     taken_before = np.cumsum(copies[order]) - copies[order]
-    return np.isin(hashes, hashes[first[order[taken_before < wanted]]])
+    held = np.isin(hashes, hashes[first[order[taken_before < wanted]]])
+    if wanted >= len(hashes) or held.all():
+        raise InputError(
+            f"eval_size would hold out all {len(hashes)} examples, with their copies. Lower it, or add more."
+        )
+    return held
 
 
 def hold_out(rows: Rows, size: float | None, seed: int) -> tuple[Rows, Table | None]:

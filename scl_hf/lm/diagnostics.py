@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from scl_hf.core import fold, multistep
@@ -53,7 +54,7 @@ def diagnose(model: Any, batches: Iterable[Mapping[str, Tensor]]) -> dict[str, d
 
 def _labelled_positions(model: Any, batch: Mapping[str, Tensor]) -> Iterable[tuple[Tensor, ...]]:
     """The backbone's state, the token that it stands on, and the label to predict, in pieces."""
-    batch = {name: value.to(model.device) for name, value in batch.items()}
+    batch = send_to_device(batch, model.device)
     real, positions = batch["attention_mask"].bool(), batch.get("position_ids")
     documents = Documents.of(real, positions)
     state, _ = model.encode(

@@ -6,7 +6,7 @@ its own bf16 copy of the same input.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,29 +43,36 @@ def _norm(module: Any, x: Tensor) -> Any:
     return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
 
 
-@contextmanager
-def lean_layers(decoder: PreTrainedModel) -> Iterator[None]:
-    """Evaluation is unchanged, and so is a norm of another kind than Llama's, or one with a kernel of its own."""
-    modules = list(decoder.layers.modules())
-    adapters = [module for module in modules if isinstance(module, BaseTunerLayer)]
-    norms = {module: MethodType(_norm, module) for module in modules if type(module).__name__ in LLAMA_NORMS}
+class _Switch:
+    """A hook on the rotary embedding, which runs before the layers. A copy of the model gets a switch of its own.
 
-    def switch(lean: bool) -> None:
-        for adapter in adapters:
+    Its setting holds until the next pass begins, so activation checkpointing finds it as it was.
+    """
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.adapters = [module for module in modules if isinstance(module, BaseTunerLayer)]
+        self.norms = [(module, partial(_norm, module)) for module in modules if type(module).__name__ in LLAMA_NORMS]
+
+    def set(self, lean: bool) -> None:
+        for adapter in self.adapters:
             adapter.cast_input_dtype_enabled = not lean  # to float32, which autocast would undo at once
-        for norm, forward in norms.items():
+        for norm, forward in self.norms:
             if vars(norm).setdefault("forward", forward) is forward and not lean:
                 del norm.forward
 
-    # The switch holds until the next pass begins, so activation checkpointing finds it as it was.
-    def before_layers(rotation: nn.Module, inputs: Any, angles: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def __call__(self, rotation: nn.Module, inputs: Any, angles: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         device = angles[0].device.type
         in_bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
-        switch(lean := in_bf16 and rotation.training)
+        self.set(lean := in_bf16 and rotation.training)
         return tuple(x.bfloat16() for x in angles) if lean else angles
 
+
+@contextmanager
+def lean_layers(decoder: PreTrainedModel) -> Iterator[None]:
+    """Evaluation is unchanged, and so is a norm of another kind than Llama's, or one with a kernel of its own."""
+    switch = _Switch(list(decoder.layers.modules()))
     try:
-        with decoder.rotary_emb.register_forward_hook(before_layers):
+        with decoder.rotary_emb.register_forward_hook(switch):
             yield
     finally:
-        switch(False)
+        switch.set(False)

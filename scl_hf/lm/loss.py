@@ -99,23 +99,21 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 class _GramForm(torch.autograd.Function):
-    """The sum of |W d|^2 over the rows d of `difference`, as d (W^T W) d^T."""
+    """The sum of |W d|^2 over the rows d of `difference`, as d (W^T W) d^T. The small products have `gram`'s type."""
 
     @staticmethod
     def forward(ctx: Any, difference: Tensor, weight: Tensor, gram: Tensor) -> Tensor:
-        ctx.product, _ = _dtypes(weight)
+        rounded = difference.to(gram.dtype)
         with torch.autocast(weight.device.type, enabled=False):
-            projected = difference @ gram
-        ctx.save_for_backward(difference, weight, projected)
+            projected = (rounded @ gram).to(difference.dtype)
+        ctx.save_for_backward(rounded, weight, projected)
         return (projected * difference).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        difference, weight, projected = ctx.saved_tensors
-        grad_weight = None
-        if ctx.needs_input_grad[1]:
-            grad_weight = weight.to(ctx.product) @ (2 * scale * (difference.T @ difference)).to(ctx.product)
+        rounded, weight, projected = ctx.saved_tensors
+        grad_weight = weight @ (2 * scale * (rounded.T @ rounded)).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return 2 * scale * projected, grad_weight, None
 
 
@@ -151,16 +149,17 @@ class VocabularyProjection(nn.Linear):
         if weight.requires_grad and len(hidden) < 2 * width / 3:  # three products of tokens*V*d against two of V*d*d
             logits = difference.to(product) @ weight.to(product).T
             return torch.linalg.vector_norm(logits, dtype=wide).square() / vocabulary
-        return _GramForm.apply(difference, weight, self._gram()) / vocabulary
+        factor = weight.to(product) if weight.requires_grad else weight
+        return _GramForm.apply(difference, factor, self._gram(factor)) / vocabulary
 
     @torch.no_grad()
-    def _gram(self) -> Tensor:
+    def _gram(self, factor: Tensor) -> Tensor:
         """W^T W, kept for as long as W is frozen and unchanged."""
         weight, (product, wide) = self.weight, _dtypes(self.weight)
         state = (id(weight), weight._version, weight.device, product)
         if not weight.requires_grad and self._frozen_gram is not None and self._frozen_gram[0] == state:
             return self._frozen_gram[1]
-        w = weight.to(product)
-        gram = (w.T @ w).to(wide)
+        w = factor.to(product)
+        gram = (w.T @ w).to(wide if product == torch.float16 else product)  # products with it would overflow fp16
         self._frozen_gram = None if weight.requires_grad else (state, gram)
         return gram

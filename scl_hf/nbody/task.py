@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from scl_hf.data.locations import Location, find_splits
@@ -112,8 +113,7 @@ def predict_positions(model: SCLForNBody, systems: Systems, steps: int | None = 
     positions = torch.empty(len(systems.table), 3)
     for size in systems.sizes.unique().tolist():  # so that nothing is padded
         for chosen in (systems.sizes == size).nonzero()[:, 0].split(1 + largest_batch(size) // 32):
-            batch = {name: value.to(model.device) for name, value in systems.padded(chosen).items() if name != "labels"}
-            positions[systems.starts[chosen, None] + torch.arange(size)] = model(
-                **batch, denoising_steps=steps
-            ).logits.cpu()
+            batch = send_to_device(systems.padded(chosen) | {"labels": None}, model.device)
+            predicted = model(**batch, denoising_steps=steps).logits
+            positions[systems.starts[chosen, None] + torch.arange(size)] = predicted.cpu()
     return positions

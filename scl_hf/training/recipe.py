@@ -36,7 +36,10 @@ RENAMED = {
 # TRL's keys for what is not a choice here, each with the values that ask for nothing else. None stands for any.
 SETTLED: dict[str, tuple[str, ...] | None] = {
     "activation_offloading": ("false",),
+    "dataset_kwargs": ("null", "none", "{}"),
     "eval_packing": None,
+    "ignore_bias_buffers": ("false",),
+    "lora_target_parameters": ("null", "none"),
     "lora_task_type": ("causal_lm",),
     "loss_type": ("nll", "chunked_nll"),
     "packing_strategy": ("bfd",),
@@ -44,6 +47,7 @@ SETTLED: dict[str, tuple[str, ...] | None] = {
     "pad_token": None,
     "padding_free": None,
     "remove_unused_columns": None,
+    "router_aux_loss_coef": None,
     "shuffle_dataset": None,
     "truncation_mode": ("keep_start",),
 }

@@ -169,7 +169,7 @@ def test_a_mixture_has_its_fractions_and_columns(tmp_path):
         ({"dataset_train_split": "train[5]"}, "Write a slice"),
         ({"dataset_train_split": "train[:0]"}, "has no rows"),
         ({"dataset_test_split": "train[:0]"}, "evaluation split has no rows"),
-        ({"eval_size": 10}, "hold out 10 of 10"),
+        ({"eval_size": 10}, "hold out all 10"),
         ({"eval_size": 1.5}, "whole number"),
         ({"max_train_samples": 0}, "at least 1"),
     ],

@@ -194,7 +194,7 @@ def test_a_missing_lm_eval_names_the_extra(scl_folder, monkeypatch):
     importlib.import_module("scl_hf.evaluation.evaluator")
     monkeypatch.delitem(sys.modules, "scl_hf.evaluation.evaluator")
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(SystemExit, match=r'pip install "\.\[eval\]"'):
+    with pytest.raises(SystemExit, match=r'pip install "scl-hf\[eval\]"'):
         main(["evaluate", scl_folder])
 
 

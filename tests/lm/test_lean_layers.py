@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -46,10 +48,12 @@ def test_less_is_kept_and_the_model_is_as_before_in_evaluation_and_afterwards():
     torch.testing.assert_close(gradients(model, True)[0], before, rtol=0, atol=0)
 
 
-def test_a_float32_adapter_on_bf16_weights_still_runs_without_autocast_between_steps():
+def test_a_float32_adapter_on_bf16_weights_and_a_copy_of_it_run_without_autocast_between_steps():
     adapted = add_adapter(tiny.model().bfloat16(), LoraConfig(r=2, init_lora_weights=False), [])
     expected = tiny.logits(adapted)
     with lean_layers(adapted.get_base_model().model):
         with torch.autocast("cpu"):
             adapted.train()(**tiny.batch(), loss_only=True).loss.backward()
+        snapshot = copy.deepcopy(adapted)
         assert torch.equal(tiny.logits(adapted), expected)
+    assert torch.equal(tiny.logits(snapshot), expected)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from peft import PeftConfig
-from torch import Tensor
 
 from scl_hf.data.hashing import hash_values
 from scl_hf.errors import InputError
@@ -68,7 +68,7 @@ def measure(folder: Path, limit: int | None = None) -> HeldOut:
 
     with torch.no_grad():
         scores = jackknife(metrics, _totals(task, model, batches))
-        curves = task.diagnose(model, (_moved(batch, model.device) for batch in batches))
+        curves = task.diagnose(model, (send_to_device(batch, model.device) for batch in batches))
     return HeldOut(len(examples), hash_values([content_key(example) for example in examples]), scores, curves)
 
 
@@ -92,14 +92,10 @@ def _load_model(recipe: Recipe, folder: Path, processor: Any) -> Any:
     return model.to(recipe.args.device).eval()
 
 
-def _moved(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
-
-
 def _totals(task: Task, model: Any, batches: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     """One row an example. In evaluation mode a model gets no hint."""
     parts = defaultdict(list)
     for batch in batches:
-        for name, rows in task.outputs(model, _moved(batch, model.device))["totals"].items():
+        for name, rows in task.outputs(model, send_to_device(batch, model.device))["totals"].items():
             parts[name].append(rows.cpu().double().numpy())
     return {name: np.concatenate(rows) for name, rows in parts.items()}
