@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
     for name in options.models:
         model, folder = located(name, options.data_dir, options.scratch), options.scratch / "generation"
         alone(_save_with_head, model, folder)
-        times, compiling, peak = alone(_time, model, folder, options.new_tokens, options.steps, options.compile)
+        times, compiling, peak = alone(_time, model, folder, options.new_tokens, 2 * options.steps, options.compile)
         show(
             f"{name}: seconds for {options.new_tokens} greedy tokens; peak {peak:.0f} MiB with both models{compiling}",
             ("side", *(f"{words} {count}" for count in PROMPTS for words in ("prompt of", "over stock,"))),

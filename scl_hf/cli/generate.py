@@ -5,6 +5,7 @@ import re
 import sys
 from typing import Any, get_args
 
+import torch
 from transformers import TextStreamer, set_seed
 
 from scl_hf.errors import InputError
@@ -38,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         set_seed(arguments.seed)
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
 
+    @torch.inference_mode()
     def reply(prompt: str) -> None:
         messages.append({"role": "user", "content": prompt})
         streamer = _Terminal(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -36,7 +36,8 @@ class TCSSLDataCollator:
         labels = torch.tensor([example["label"] for example in examples])
         if "key" not in examples[0]:
             return {"pixel_values": self.scale.for_model(pixels), "labels": labels}
-        random, pixels = np.random.default_rng([example["key"] for example in examples]), pixels.float().div_(255)
+        keys = np.array([example["key"] for example in examples], "<i8")
+        random, pixels = np.random.default_rng(keys.view("<u4")), pixels.float()  # NumPy is slow to read other seeds
         strong = views(pixels, random, self.strength, self.flip)
         weak = pixels.index_select(0, (labels == IGNORE).nonzero()[:, 0])
         drawn = random.beta(self.alpha, self.alpha, len(pixels)) if self.alpha else np.ones(len(pixels))

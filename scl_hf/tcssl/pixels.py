@@ -18,7 +18,7 @@ CHUNK_PIXELS = 2**24  # decoded at a time
 
 
 class Scale:
-    """Between [0, 1] and a processor's output. Measured on black and white, which works for any processor."""
+    """Between pixels and a processor's output. Measured on black and white, which works for any processor."""
 
     def __init__(self, processor: Any) -> None:
         ends = processed(processor, [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")])
@@ -30,8 +30,8 @@ class Scale:
         return [values.flatten().tolist() for values in (-self.black / self.span, 1 / self.span)]
 
     def for_model(self, pixels: Tensor) -> Tensor:
-        span = self.span / 255 if pixels.dtype == torch.uint8 else self.span
-        return torch.addcmul(self.black, pixels.float(), span)
+        """From 0 to 255. Float32 pixels are overwritten."""
+        return torch.addcmul(self.black, values := pixels.float(), self.span / 255, out=values)
 
     def as_bytes(self, values: Tensor) -> Tensor:
         return (255 * (values - self.black) / self.span).round().clamp(0, 255).byte()
