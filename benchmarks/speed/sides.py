@@ -119,7 +119,7 @@ def _peer(side: Side, job: Job, rows: list[Row], settings: dict[str, Any]) -> No
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, attn_implementation=side.attention)
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if side.compiled:  # as good as compiling the whole model, which takes many times as long
+    if side.compiled:  # the layers share their code, so each is not compiled anew
         model.loss_function = torch.compile(model.loss_function, dynamic=True)
         for layer in model.model.layers:
             layer.compile(dynamic=True)

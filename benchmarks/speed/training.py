@@ -19,6 +19,7 @@ from benchmarks.speed.measuring import BF16, DEVICE, Finding, Target, alone, mat
 from benchmarks.speed.sides import Job, Runner, Side, Step
 from scl_hf.lm.loss import VocabularyProjection
 from scl_hf.lm.prefixes import shared_prefixes
+from scl_hf.training.model import IGNORE
 
 COMMAND, CONTROL, COMPILED, DEFAULTS = "scl train", "our supervised", "SCLTrainer, torch_compile", "TRL, defaults"
 PADDING_FREE = (("padding_free", True), ("max_length", None))
@@ -107,7 +108,7 @@ def _needed(rows: list[Row], projection_share: float) -> float:
     lengths = [length([row]) for row in rows]
     prefixes = shared_prefixes(torch.tensor([token for row in rows for token in row["input_ids"]]), lengths)
     run = sum(prefixes.own_lengths if prefixes else lengths)
-    labels = sum(label != -100 for row in rows for label in row["labels"])
+    labels = sum(label != IGNORE for row in rows for label in row["labels"])
     return (run * (1 - projection_share) + labels * projection_share) / sum(lengths)
 
 

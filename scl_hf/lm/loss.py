@@ -39,8 +39,10 @@ def _dtypes(weight: Tensor) -> tuple[torch.dtype, torch.dtype]:
     return product, torch.promote_types(product, torch.float32)
 
 
-def _score_tile(tile: Tensor, label: Tensor, vocabulary: int, cap: float | None) -> tuple[Tensor, Tensor]:
-    """The NLL and correctness of each row of logits, which are overwritten with the NLL's gradient."""
+def _score_tile(
+    tile: Tensor, label: Tensor, vocabulary: int, cap: float | None, with_grad: bool
+) -> tuple[Tensor, Tensor]:
+    """The NLL and correctness of each row of logits, which are overwritten: `with_grad`, by the NLL's gradient."""
     logits = soft_cap(tile.to(torch.promote_types(tile.dtype, torch.float32)), cap)
     slope = None if cap is None else 1 - (logits / cap) ** 2
     logits[:, vocabulary:] = -torch.inf
@@ -48,8 +50,9 @@ def _score_tile(tile: Tensor, label: Tensor, vocabulary: int, cap: float | None)
     probabilities = torch.softmax(logits, 1, out=logits)
     # The largest probability cannot underflow, so the normaliser is read from there.
     nll = top - picked - probabilities.gather(1, best).log()
-    grad = probabilities.scatter_add_(1, label, torch.full_like(picked, -1))
-    tile.copy_(grad if slope is None else grad.mul_(slope))
+    if with_grad:
+        grad = probabilities.scatter_add_(1, label, torch.full_like(picked, -1))
+        tile.copy_(grad if slope is None else grad.mul_(slope))
     return nll[:, 0], (best == label)[:, 0]
 
 
@@ -74,7 +77,7 @@ class _CrossEntropy(torch.autograd.Function):
                 label = labels[rows, None]
                 grad = torch.mm(z[rows], w.T, out=buffer[: len(label), :vocabulary])
                 tiles = _chunks(len(label), w, CPU_TILE_ELEMENTS)
-                scores += [_score_tile(buffer[tile], label[tile], vocabulary, cap) for tile in tiles]
+                scores += [_score_tile(buffer[tile], label[tile], vocabulary, cap, with_grad) for tile in tiles]
                 if grad_hidden is not None:
                     torch.mm(grad, w, out=grad_hidden[rows])
                 if grad_weight is not None and product == wide:

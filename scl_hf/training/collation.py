@@ -14,9 +14,8 @@ def content_key(example: Any) -> int:
     digest = hashlib.blake2b(digest_size=8)
     for value in example.values() if isinstance(example, Mapping) else [example]:
         if isinstance(value, torch.Tensor):
-            flat = (
-                value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-            )  # a stride of 1 at any size
+            # The view needs a stride of 1, which `contiguous` does not give a single element.
+            flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
             digest.update(flat.view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray):
             digest.update(value.tobytes())
