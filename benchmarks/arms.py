@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from scl_hf.evaluation.report.held_out import is_finished
-from scl_hf.evaluation.scoring import score_model
-from scl_hf.evaluation.trained import open_task
+from scl_hf.report.held_out import is_finished
+from scl_hf.report.scoring import score_model
 from scl_hf.training.recipe import command_line_keys, load_recipe
 from scl_hf.training.run import run_recipe
 from scl_hf.training.task import Scores
+from scl_hf.training.trained import open_task
 
 SUPERVISED = "--objective=supervised"
 

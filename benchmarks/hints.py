@@ -6,7 +6,7 @@ python benchmarks/hints.py RUN
 import sys
 from pathlib import Path
 
-from scl_hf.evaluation.report.held_out import measure
+from scl_hf.report.held_out import measure
 
 if __name__ == "__main__":
     curves = measure(Path(sys.argv[1])).curves

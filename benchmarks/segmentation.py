@@ -11,9 +11,9 @@ from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, tr
 from PIL import Image
 
 from scl_hf import SCLForSemanticSegmentation, SCLTrainer
-from scl_hf.evaluation.text import table
-from scl_hf.segmentation.data import PairOptions, pair_splits
-from scl_hf.segmentation.plot import draw_overlays
+from scl_hf.report.text import table
+from scl_hf.tasks.segmentation.data import PairOptions, pair_splits
+from scl_hf.tasks.segmentation.plot import draw_overlays
 from scl_hf.training.allocator import reusing_memory
 from scl_hf.training.recipe import load_recipe
 

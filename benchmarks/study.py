@@ -27,15 +27,15 @@ from scl_hf.data import as_rows
 from scl_hf.data.hashing import hash_values
 from scl_hf.data.json_reader import read_json
 from scl_hf.errors import DivergenceError, InputError
-from scl_hf.evaluation.comparison import COLUMNS, Comparison, Score
-from scl_hf.evaluation.evaluator import Evaluator
-from scl_hf.evaluation.intervals import Sample
-from scl_hf.evaluation.options import EvaluationOptions
-from scl_hf.evaluation.report.held_out import is_finished, measure
-from scl_hf.evaluation.report.runs import read_runs
-from scl_hf.evaluation.results import Result
-from scl_hf.evaluation.text import table
 from scl_hf.lm.data import TextOptions, choose_format, tokenize
+from scl_hf.lm.evaluation.evaluator import Evaluator
+from scl_hf.lm.evaluation.options import EvaluationOptions
+from scl_hf.report.comparison import COLUMNS, Comparison, Score
+from scl_hf.report.held_out import is_finished, measure
+from scl_hf.report.intervals import Sample
+from scl_hf.report.results import Result
+from scl_hf.report.runs import read_runs
+from scl_hf.report.text import table
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.hardware import default_device, has_fast_bf16
 from scl_hf.training.recipe import load_recipe

@@ -9,9 +9,9 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from scl_hf.cli.evaluate import add_settings, options_of
 from scl_hf.errors import InputError
-from scl_hf.evaluation.comparison import COLUMNS, Comparison
-from scl_hf.evaluation.results import Result
-from scl_hf.evaluation.text import table
+from scl_hf.report.comparison import COLUMNS, Comparison
+from scl_hf.report.results import Result
+from scl_hf.report.text import table
 from scl_hf.training.checkpoints import locate
 
 # Quoted from the paper, for Llama-2-7B. In this order, each row is compared with plain fine-tuning.
@@ -23,7 +23,7 @@ PAPER = {
 
 
 def score(arguments: argparse.Namespace) -> dict[str, dict[str, Result]]:
-    from scl_hf.evaluation.evaluator import Evaluator
+    from scl_hf.lm.evaluation.evaluator import Evaluator
 
     options = options_of(arguments)
     models = {row: locate(name) for row in PAPER if (name := getattr(arguments, row))}

@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from scl_hf.lm import SCLConfig, SCLForCausalLM
-from scl_hf.mis import IndependentSetConfig, SCLForIndependentSet
-from scl_hf.nbody import NBodyConfig, SCLForNBody
-from scl_hf.segmentation import SCLForSemanticSegmentation, SegmentationConfig
-from scl_hf.tcssl import ConvNetConfig, ConvNetForImageClassification
+from scl_hf.tasks.mis import IndependentSetConfig, SCLForIndependentSet
+from scl_hf.tasks.nbody import NBodyConfig, SCLForNBody
+from scl_hf.tasks.segmentation import SCLForSemanticSegmentation, SegmentationConfig
+from scl_hf.tasks.tcssl import ConvNetConfig, ConvNetForImageClassification
 from scl_hf.training.config import SCLModelConfig
 from scl_hf.training.model import SCLModel
 
 if TYPE_CHECKING:
-    from scl_hf.tcssl.arguments import TCSSLTrainingArguments
-    from scl_hf.tcssl.collator import TCSSLDataCollator
-    from scl_hf.tcssl.sampler import TimeConsistencySampler
-    from scl_hf.tcssl.tracker import TimeConsistencyTracker
-    from scl_hf.tcssl.trainer import TCSSLTrainer
+    from scl_hf.tasks.tcssl.arguments import TCSSLTrainingArguments
+    from scl_hf.tasks.tcssl.collator import TCSSLDataCollator
+    from scl_hf.tasks.tcssl.sampler import TimeConsistencySampler
+    from scl_hf.tasks.tcssl.tracker import TimeConsistencyTracker
+    from scl_hf.tasks.tcssl.trainer import TCSSLTrainer
     from scl_hf.training.arguments import SCLTrainingArguments
     from scl_hf.training.task import Task
     from scl_hf.training.trainer import SCLTrainer
@@ -48,12 +48,12 @@ __all__ = [
 _ON_FIRST_USE = {
     "SCLTrainer": "training.trainer",
     "SCLTrainingArguments": "training.arguments",
-    "TCSSLDataCollator": "tcssl.collator",
-    "TCSSLTrainer": "tcssl.trainer",
-    "TCSSLTrainingArguments": "tcssl.arguments",
+    "TCSSLDataCollator": "tasks.tcssl.collator",
+    "TCSSLTrainer": "tasks.tcssl.trainer",
+    "TCSSLTrainingArguments": "tasks.tcssl.arguments",
     "Task": "training.task",
-    "TimeConsistencySampler": "tcssl.sampler",
-    "TimeConsistencyTracker": "tcssl.tracker",
+    "TimeConsistencySampler": "tasks.tcssl.sampler",
+    "TimeConsistencyTracker": "tasks.tcssl.tracker",
 }
 
 

@@ -31,6 +31,14 @@ def backbone_folder(tmp_path_factory):
     return tiny.save_backbone(tmp_path_factory.mktemp("backbone"))
 
 
+@pytest.fixture(scope="session")
+def scl_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scl")
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def recipe(tmp_path, backbone_folder):
     """The path of a four-step recipe that writes to `tmp_path / "out"`."""

@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, ViTImageProcessor
 
 from scl_hf import ConvNetConfig, ConvNetForImageClassification, TCSSLTrainer, TCSSLTrainingArguments
-from scl_hf.mis import Graph
-from scl_hf.mis.batch import as_example, collate
-from scl_hf.mis.data import GraphOptions, load_graphs
-from scl_hf.nbody.simulator import benchmark
+from scl_hf.tasks.mis import Graph
+from scl_hf.tasks.mis.batch import as_example, collate
+from scl_hf.tasks.mis.data import GraphOptions, load_graphs
+from scl_hf.tasks.nbody.simulator import benchmark
 from tests import small
 
 FORMATS = sorted(Path(__file__).with_name("stored").glob("format-*"))

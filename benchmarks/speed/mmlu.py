@@ -15,10 +15,10 @@ from lm_eval.tasks import TaskManager
 
 from benchmarks.speed.inputs import located
 from benchmarks.speed.measuring import BF16, DEVICE, Finding, Target, alone, now, peak_mib, show
-from scl_hf.evaluation.catalog import TASK_FILES
-from scl_hf.evaluation.chatter import without_chatter
-from scl_hf.evaluation.evaluator import Evaluator
-from scl_hf.evaluation.options import EvaluationOptions
+from scl_hf.lm.evaluation.catalog import TASK_FILES
+from scl_hf.lm.evaluation.chatter import without_chatter
+from scl_hf.lm.evaluation.evaluator import Evaluator
+from scl_hf.lm.evaluation.options import EvaluationOptions
 
 TASKS = [f"scl_mmlu_{subject}" for subject in ("abstract_algebra", "high_school_biology", "sociology")]
 DTYPES = ["float32"] * (DEVICE.type == "cpu" or not BF16) + ["bfloat16"] * BF16  # our default comes first

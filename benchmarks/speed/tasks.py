@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 from benchmarks.speed.measuring import DEVICE, Finding, Target, alone, now, peak_mib, show
 from scl_hf import SCLTrainer, TCSSLTrainer
 from scl_hf.cli.main import main
-from scl_hf.tcssl.losses import losses
+from scl_hf.tasks.tcssl.losses import losses
 
 CAMVID = "camvid --dataset_name={data}/segmentation/camvid --pretrained=false"
 # One round with selected images. Scoring them is part of the method, and benchmarks/tcssl.py times it.

@@ -17,8 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.speed.inputs import Row, length, located, steps_of
 from benchmarks.speed.measuring import BF16, DEVICE, Finding, Target, alone, matrix_rate, peak_mib, show
 from benchmarks.speed.sides import Job, Runner, Side, Step
-from scl_hf.lm.loss import VocabularyProjection
-from scl_hf.lm.prefixes import shared_prefixes
+from scl_hf.lm.fast.loss import VocabularyProjection
+from scl_hf.lm.fast.prefixes import shared_prefixes
 from scl_hf.training.model import IGNORE
 
 COMMAND, CONTROL, COMPILED, DEFAULTS = "scl train", "our supervised", "SCLTrainer, torch_compile", "TRL, defaults"

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, get_args
 
 from scl_hf.errors import InputError
-from scl_hf.evaluation.options import BENCHMARKS, EvaluationOptions
+from scl_hf.lm.evaluation.options import BENCHMARKS, EvaluationOptions
 from scl_hf.training.hardware import FloatType
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def options_of(arguments: argparse.Namespace) -> EvaluationOptions:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from scl_hf.evaluation.trained import open_task
+    from scl_hf.training.trained import open_task
 
     task = open_task(arguments.model)
     if task is None:
@@ -64,8 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _run_task(task: "Task", arguments: argparse.Namespace) -> None:
-    from scl_hf.evaluation.scoring import score_model
-    from scl_hf.evaluation.text import printable, table
+    from scl_hf.report.scoring import score_model
+    from scl_hf.report.text import printable, table
     from scl_hf.training.recipe import command_line_keys
 
     flags = {field.name: getattr(arguments, field.name) for field in fields(EvaluationOptions)}
@@ -85,9 +85,9 @@ def _run_benchmarks(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.keys[0]} is no option for a language model. `scl evaluate --help` lists them.")
     options = options_of(arguments)
 
-    from scl_hf.evaluation.comparison import Comparison
-    from scl_hf.evaluation.evaluator import Evaluator
-    from scl_hf.evaluation.text import printable, table
+    from scl_hf.lm.evaluation.evaluator import Evaluator
+    from scl_hf.report.comparison import Comparison
+    from scl_hf.report.text import printable, table
 
     evaluator = Evaluator(arguments.model, options)
     rows = [

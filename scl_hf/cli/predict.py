@@ -16,11 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from scl_hf.evaluation.text import printable
-    from scl_hf.evaluation.trained import open_task
+    from scl_hf.report.text import printable
     from scl_hf.training.checkpoints import locate
     from scl_hf.training.hardware import default_device
     from scl_hf.training.recipe import build, convert_keys
+    from scl_hf.training.trained import open_task
 
     task = open_task(arguments.model)
     if task is None:

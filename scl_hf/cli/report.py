@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.limit < 0:
         raise InputError(f"--limit must be 0 or more, not {arguments.limit}.")
 
-    from scl_hf.evaluation.comparison import COLUMNS
-    from scl_hf.evaluation.report.page import write_report
-    from scl_hf.evaluation.text import printable, table
+    from scl_hf.report.comparison import COLUMNS
+    from scl_hf.report.page import write_report
+    from scl_hf.report.text import printable, table
 
     report = write_report(arguments.runs, Path(arguments.output_dir).expanduser(), arguments.limit)
     for section in report.sections:

@@ -10,8 +10,8 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from scl_hf.core import fold, multistep
-from scl_hf.lm.documents import Documents, learned_tokens
-from scl_hf.lm.loss import TokenScores
+from scl_hf.lm.fast.documents import Documents, learned_tokens
+from scl_hf.lm.fast.loss import TokenScores
 
 TIMES = (1, 200, 400, 600, 800, 1000)
 STEPS = (1, 2, 5)

@@ -24,12 +24,12 @@ from transformers.modeling_utils import slice_logits_to_keep
 from scl_hf.core import GaussianNoise, Hint, denoising_times, fold, fresh_keys
 from scl_hf.errors import InputError
 from scl_hf.lm import loading
-from scl_hf.lm.compilation import compile_layers
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.decoding import Denoising
-from scl_hf.lm.documents import Documents, learned_tokens
+from scl_hf.lm.fast.compilation import compile_layers
+from scl_hf.lm.fast.documents import Documents, learned_tokens
+from scl_hf.lm.fast.loss import TokenScores, VocabularyProjection, soft_cap
 from scl_hf.lm.head import DenoisingHead
-from scl_hf.lm.loss import TokenScores, VocabularyProjection, soft_cap
 from scl_hf.training.model import SCLPreTrainedModel, Totals, mean_loss, term_totals
 from scl_hf.training.sharding import gathered
 

@@ -18,7 +18,7 @@ from scl_hf.lm.config import SCLConfig, check_architecture
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize
 from scl_hf.lm.diagnostics import diagnose
 from scl_hf.lm.export import export_obstacle
-from scl_hf.lm.lean_layers import lean_layers
+from scl_hf.lm.fast.lean_layers import lean_layers
 from scl_hf.lm.loading import HUB_ARGUMENTS, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions

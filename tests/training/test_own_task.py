@@ -13,7 +13,7 @@ from scl_hf import SCLModel, SCLModelConfig, SCLTrainer, Task
 from scl_hf.cli.main import main
 from scl_hf.core import CategoricalNoise, GaussianNoise, time_embedding
 from scl_hf.errors import InputError
-from scl_hf.evaluation.report.held_out import measure
+from scl_hf.report.held_out import measure
 from tests import tiny
 
 

@@ -5,7 +5,7 @@ num_fewshot: 0
 description: preamble
 doc_to_text: text
 doc_to_target: gold
-process_results: !function scl_hf.evaluation.protocol.score
+process_results: !function scl_hf.lm.evaluation.protocol.score
 metric_list:
   - {metric: acc, aggregation: mean, higher_is_better: true}
 metadata: {version: 1}

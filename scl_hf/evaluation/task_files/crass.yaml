@@ -1,4 +1,4 @@
 include: _protocol.yaml
 task: scl_crass
-custom_dataset: !function scl_hf.evaluation.protocol.crass
+custom_dataset: !function scl_hf.lm.evaluation.protocol.crass
 generation_kwargs: {until: [], do_sample: false, max_gen_toks: 8}

@@ -1,0 +1,133 @@
+"""lm-eval's Hugging Face model, made to share each task's few-shot prefix and to project only scored positions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from scl_hf.lm.evaluation.batching import similar_lengths
+from scl_hf.lm.evaluation.prefix import SharedPrefix
+
+# Roughly how many tokens take as long as starting one more forward pass. A batch may hold that much padding a pass.
+PASS_IN_TOKENS = {"cpu": 32, "accelerator": 512}
+
+
+class SharingLM(HFLM):
+    """For an `SCLForCausalLM`, with or without a head or an adapter. Prompts, cuts and stops stay lm-eval's."""
+
+    def __init__(self, model: Any, tokenizer: Any, batch_size: int, denoising_steps: int) -> None:
+        # Tying the weights again, as lm-eval would, fails on an adapter that has trained its embeddings.
+        with patch.object(model, "tie_weights"):
+            super().__init__(model, backend="causal", tokenizer=tokenizer, batch_size=batch_size)
+        self.denoising_steps = denoising_steps
+        self._progress = tqdm(disable=True)
+        # LongRoPE picks its frequencies by the length of the whole input, so a prefix has no keys of its own.
+        self._shares = "longrope" not in str(getattr(model.config.text_config, "rope_parameters", ""))
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        return self._task_by_task(requests, self._generate, disable_tqdm)
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        return self._task_by_task(requests, partial(super().loglikelihood, disable_tqdm=True), disable_tqdm)
+
+    def _task_by_task(self, requests: list[Any], answer: Callable[[list[Any]], list[Any]], quiet: bool) -> list[Any]:
+        tasks = defaultdict(list)
+        answers: dict[int, Any] = {}
+        for index, request in enumerate(requests):
+            tasks[request.task_name].append(index)
+        with tqdm(total=len(requests), desc="Answering", disable=quiet or None) as self._progress:
+            for indices in tasks.values():
+                answers.update(zip(indices, answer([requests[index] for index in indices]), strict=True))
+        return [answers[index] for index in range(len(requests))]
+
+    def _shared_prefix(self, rows: Sequence[Sequence[int]], longest: int) -> SharedPrefix:
+        return SharedPrefix(self.model, rows, min(longest, self.max_length) if self._shares else 0)
+
+    def _batches(self, rows: Sequence[Sequence[int]], passes: int) -> Iterator[list[int]]:
+        padding = passes * PASS_IN_TOKENS["cpu" if self.device.type == "cpu" else "accelerator"]
+        return similar_lengths([min(len(row), self.max_length) for row in rows], self.batch_size, padding)
+
+    def _generate(self, requests: list[Any]) -> list[str]:
+        prompts = [self.tok_encode(request.args[0]) for request in requests]
+        new_tokens = normalize_gen_kwargs(requests[0].args[1], self.max_gen_toks)["max_gen_toks"]
+        self._prefix = self._shared_prefix(prompts, min(map(len, prompts)) - 1)
+        answers: dict[int, str] = {}
+        for batch in self._batches(prompts, passes=new_tokens):
+            replies = super().generate_until([requests[index] for index in batch], disable_tqdm=True)
+            answers.update(zip(batch, replies, strict=True))
+            self._progress.update(len(batch))
+        del self._prefix
+        return [answers[index] for index in range(len(requests))]
+
+    def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **settings: Any) -> Any:
+        defaults = self.model.generation_config
+        # Transformers repeats the rows for these, but not a cache that it is given.
+        repeats = (settings.get(name, getattr(defaults, name)) for name in ("num_beams", "num_return_sequences"))
+        if all(count in (None, 1) for count in repeats):
+            cache = self._prefix.cache_for(context, settings["attention_mask"], fresh=1)
+            settings |= {"cache": cache, "cache_implementation": None}
+        return super()._model_generate(context, max_length, stop, denoising_steps=self.denoising_steps, **settings)
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        """Requests that feed the model the same tokens, as one-token options do, share a row."""
+        askers = defaultdict(list)
+        for index, (_text, context, continuation) in enumerate(requests):
+            if not context or not 0 < len(continuation) <= self.max_length:
+                raise ValueError(f"Cannot score {len(continuation)} tokens after {len(context)}: {_text!r:.200}")
+            askers[tuple((context + continuation)[-self.max_length - 1 : -1])].append(index)
+        rows = list(askers)
+        scored = [max(len(requests[index][2]) for index in askers[row]) for row in rows]
+        prefix = self._shared_prefix(rows, min(len(row) - count for row, count in zip(rows, scored, strict=True)))
+
+        answers = {}
+        for batch in self._batches(rows, passes=1):
+            results = self._log_probabilities([rows[i] for i in batch], [scored[i] for i in batch], prefix)
+            for row, log_probabilities in zip(batch, results, strict=True):
+                for index in askers[rows[row]]:
+                    text, _context, continuation = requests[index]
+                    answers[index] = _judge(log_probabilities[-len(continuation) :], continuation)
+                    if text is not None:  # the windows of a rolling request have none
+                        self.cache_hook.add_partial("loglikelihood", text, answers[index])
+                        self._progress.update()
+        return [answers[index] for index in range(len(requests))]
+
+    @torch.no_grad()
+    def _log_probabilities(
+        self, rows: Sequence[Sequence[int]], scored: list[int], prefix: SharedPrefix
+    ) -> Iterator[Tensor]:
+        """For each row, the hint-free distributions at its last `scored` positions: [scored, vocabulary]."""
+        tensors = [torch.tensor(row, device=self.device) for row in rows]
+        input_ids, mask = (
+            pad_sequence(part, batch_first=True, padding_side="left")
+            for part in (tensors, [torch.ones_like(row) for row in tensors])
+        )
+        cache = prefix.cache_for(input_ids, mask, fresh=max(scored))
+        start = cache.get_seq_length()
+        from_end = torch.arange(input_ids.shape[1] - start, 0, -1, device=self.device)
+        logits = self.model(
+            input_ids=input_ids[:, start:],
+            attention_mask=mask,
+            position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, start:],
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=from_end <= torch.tensor(scored, device=self.device)[:, None],
+        ).logits
+        return (part.log_softmax(-1, dtype=torch.float32) for part in logits.split(scored))
+
+
+def _judge(log_probabilities: Tensor, continuation: list[int]) -> tuple[float, bool]:
+    """The continuation's log-likelihood, and whether greedy decoding gives it."""
+    tokens = torch.tensor(continuation, device=log_probabilities.device)
+    return float(log_probabilities.gather(1, tokens[:, None]).sum()), bool(
+        (log_probabilities.argmax(1) == tokens).all()
+    )

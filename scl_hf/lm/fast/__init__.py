@@ -1,0 +1,1 @@
+"""The fast path of training: no padding, shared prefixes and a fused loss."""

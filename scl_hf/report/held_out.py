@@ -1,0 +1,101 @@
+"""Running a finished model of any task on the held-out examples of its recipe."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from peft import PeftConfig
+
+from scl_hf.data.hashing import hash_values
+from scl_hf.errors import InputError
+from scl_hf.report.intervals import Sample, jackknife
+from scl_hf.training.adapters import load_adapter
+from scl_hf.training.collation import content_key
+from scl_hf.training.meter import mean_losses
+from scl_hf.training.output_folder import RECIPE, RECORD
+from scl_hf.training.recipe import Recipe, load_recipe
+from scl_hf.training.task import Task
+from scl_hf.training.trained import stored_keys
+
+# The run may have been trained on other hardware, and nothing is trained here.
+_FOR_INFERENCE = ("--bf16=false", "--fp16=false", "--tf32=null", "--deepspeed=null", "--fsdp=null", "--report_to=none")
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    examples: int
+    examples_hash: str  # runs that share it can be paired
+    scores: dict[str, Sample]  # "loss" and the task's metrics; none of them has seen a label
+    curves: dict[str, dict[int, dict[str, float]]]  # from `Task.diagnose`
+
+
+def is_finished(folder: Path) -> bool:
+    return bool(_record(folder).get("finished"))
+
+
+def measure(folder: Path, limit: int | None = None) -> HeldOut:
+    """Score the model in `folder` on the first `limit` held-out examples."""
+    if not is_finished(folder):
+        raise InputError("The run is not finished.")
+    stored_keys(str(folder))  # refuses a task whose code lies in the folder
+    recipe = load_recipe(str(folder / RECIPE), _FOR_INFERENCE)
+    task, options, args = recipe.task, recipe.options, recipe.args
+    args.model_init_kwargs = None  # the folder may be someone else's, so it cannot ask for remote code or pickles
+    if getattr(options, "trust_remote_code", False):
+        options.trust_remote_code = False
+    processor = task.load_processor(options)
+    train, held_out = task.load_data(options, processor, args)
+    if held_out is None:
+        raise InputError("The recipe holds out no examples.")
+    if task.fingerprint(train) != _record(folder)["identity"].get("the hash of the data"):
+        raise InputError("The data has changed since the run, so it may have trained on what is now held out.")
+
+    model = _load_model(recipe, folder, processor)
+    examples = list(islice(task.prepare(held_out, processor, args, "eval"), limit))
+    collate, size = task.collator(processor), args.per_device_eval_batch_size
+    batches = [collate(examples[start : start + size]) for start in range(0, len(examples), size)]
+
+    def metrics(sums: dict[str, np.ndarray]) -> dict[str, float]:
+        totals = {name: torch.as_tensor(value) for name, value in sums.items()}
+        return {"loss": mean_losses(totals)["label_loss"], **task.metrics(totals)}
+
+    with torch.no_grad():
+        scores = jackknife(metrics, _totals(task, model, batches))
+        curves = task.diagnose(model, (send_to_device(batch, model.device) for batch in batches))
+    return HeldOut(len(examples), hash_values([content_key(example) for example in examples]), scores, curves)
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / RECORD).read_bytes())) if (folder / RECORD).exists() else {}
+    except (ValueError, TypeError):
+        raise InputError(f"{folder / RECORD} is damaged.") from None
+
+
+def _load_model(recipe: Recipe, folder: Path, processor: Any) -> Any:
+    """The model that training began with shows how the task's models are opened."""
+    start: Any = recipe.task.load_model(recipe.options, recipe.args)
+    if isinstance(start, str):
+        model, _, _ = recipe.task.adopt(str(folder), processor, None, recipe.args, adapter=recipe.peft.use_peft)
+    elif recipe.peft.use_peft:
+        model = load_adapter(start, PeftConfig.from_pretrained(str(folder)), str(folder), trainable=False)
+    else:
+        model = type(start).from_pretrained(folder, use_safetensors=True)
+    recipe.task.configure(model, recipe.args)
+    return model.to(recipe.args.device).eval()
+
+
+def _totals(task: Task, model: Any, batches: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """One row an example. In evaluation mode a model gets no hint."""
+    parts = defaultdict(list)
+    for batch in batches:
+        for name, rows in task.outputs(model, send_to_device(batch, model.device))["totals"].items():
+            parts[name].append(rows.cpu().double().numpy())
+    return {name: np.concatenate(rows) for name, rows in parts.items()}

@@ -1,0 +1,113 @@
+"""One model's result on one benchmark, and how it is stored."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scl_hf.errors import InputError
+from scl_hf.report.intervals import Sample
+
+FORMAT_VERSION = 1
+IN_MODEL = "_evaluation"  # Trainer does not upload names that start with an underscore
+SUMMARY, ANSWERS = "results.json", "answers.jsonl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    task: str
+    index: int
+    question: str
+    gold: str
+    answer: Any  # generated text, or log-likelihoods
+    scores: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    value: float
+    higher_is_better: bool | None
+    by_task: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """Who answered."""
+
+    model: str
+    model_hash: str
+    weight_files_hash: str | None
+    denoising_steps: int
+    dtype: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    benchmark: str
+    provenance: Provenance
+    protocol: dict[str, Any]
+    questions_hash: str  # of every prompt and gold answer: results that share it can be paired
+    first_prompt: str
+    metrics: dict[str, Metric]
+    answers: list[Answer]
+
+    @property
+    def folder_name(self) -> str:
+        """Differs with the model and with the questions, so that no result replaces another."""
+        name = "".join(character if character.isalnum() else "_" for character in self.benchmark)
+        return f"{name}-{self.provenance.model_hash[:12]}-{self.questions_hash[:8]}"
+
+    def sample(self, metric: str) -> Sample | None:
+        """The metric's value for each question, if it is their mean over questions or over tasks."""
+        if any(metric not in answer.scores for answer in self.answers):
+            return None
+        values = np.array([answer.scores[metric] for answer in self.answers])
+        sizes = Counter(answer.task for answer in self.answers)
+        samples = Sample(values), Sample(values, np.array([1 / sizes[answer.task] for answer in self.answers]))
+        return next((s for s in samples if np.isclose(s.mean, self.metrics[metric].value, 1e-9, 1e-12)), None)
+
+    def save(self, output_dir: Path) -> Path:
+        folder = output_dir / self.folder_name
+        folder.mkdir(parents=True, exist_ok=True)
+        summary = {"format_version": FORMAT_VERSION, **asdict(replace(self, answers=[])), "answers": len(self.answers)}
+        lines = (json.dumps(asdict(answer), default=str) + "\n" for answer in self.answers)
+        for name, text in {ANSWERS: "".join(lines), SUMMARY: json.dumps(summary, indent=2)}.items():
+            (folder / f"{name}.part").write_text(text, encoding="utf-8")
+            (folder / f"{name}.part").replace(folder / name)
+        return folder
+
+    @classmethod
+    def load(cls, folder: Path) -> "Result":
+        try:
+            summary = json.loads((folder / SUMMARY).read_bytes())
+            if summary.pop("format_version") > FORMAT_VERSION:
+                raise InputError(f"{folder} was written by a newer scl-hf. Upgrade scl-hf.")
+            answers = [Answer(**json.loads(line)) for line in (folder / ANSWERS).read_bytes().splitlines()]
+            if len(answers) != summary["answers"]:
+                raise ValueError(f"{ANSWERS} has {len(answers)} of {summary['answers']} answers")
+            metrics = {name: Metric(**values) for name, values in summary["metrics"].items()}
+            provenance = Provenance(**summary["provenance"])
+            return cls(**summary | {"provenance": provenance, "metrics": metrics, "answers": answers})
+        except InputError:
+            raise
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise InputError(f"{folder} holds a damaged result ({error}). Run `scl evaluate` again.") from error
+
+
+def make_output_dir(model: str, asked: str | None) -> Path:
+    default = Path(model, IN_MODEL) if Path(model).is_dir() else Path("runs/evaluations", model.replace("/", "--"))
+    folder = Path(asked or default).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Pass --output_dir.") from error
+    return folder
+
+
+def results_in(folder: Path) -> list[Result]:
+    """The results in an output folder, or the one that `folder` is."""
+    found = [path.parent for pattern in (ANSWERS, f"*/{ANSWERS}") for path in sorted(folder.glob(pattern))]
+    return [Result.load(path) for path in found if (path / SUMMARY).exists()]

@@ -1,0 +1,1 @@
+"""Tasks other than the language model, one folder each."""

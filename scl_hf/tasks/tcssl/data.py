@@ -1,0 +1,120 @@
+"""The pictures that a recipe asks for: in class folders or in tables, and with labels hidden for an experiment."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scl_hf.data.image_tables import IMAGE_COLUMNS, is_image_folder, stored_rows
+from scl_hf.data.locations import Location, find_splits, split_of
+from scl_hf.data.named_splits import NamedSplits, SplitOptions
+from scl_hf.data.options import option
+from scl_hf.data.sources import ArrowSource, FileSource, Source
+from scl_hf.errors import InputError
+from scl_hf.tasks.tcssl.folders import UNLABELLED, folder_labels
+from scl_hf.tasks.tcssl.pictures import LABEL_COLUMNS, Pictures, declared_names
+
+Splits = dict[str, Callable[[], Pictures]]
+
+
+@dataclass(kw_only=True)
+class PictureOptions(SplitOptions):
+    unlabelled_dataset_name: str | None = option(None, "More pictures, whose labels, if any, are not read.")
+    labelled_samples: int | None = option(None, "Keep only so many labels, equally many a class, and hide the rest.")
+
+
+class PictureData:
+    """Opens each split once."""
+
+    def __init__(self, options: PictureOptions, processor: Any) -> None:
+        self.options, self.splits = options, cache(partial(_splits, processor=processor))
+        self.labelled = NamedSplits(options, self._labelled_splits)
+
+    def _labelled_splits(self, name: str, config: str | None) -> Splits:
+        def of(key: str, opener: Callable[[], Pictures]) -> Pictures:
+            if not len(pictures := opener().where(labelled=True)):
+                raise InputError(
+                    f"{name}: no picture of the {key} split has a label. Use a folder a class, or a column named label."
+                )
+            return pictures
+
+        found = self.splits(name, config).items()
+        return {key: partial(of, key, opener) for key, opener in found if not UNLABELLED.search(key)}
+
+    def training(self, seed: int) -> Pictures:
+        options, train = self.options, self.labelled.load("train")
+        if options.labelled_samples is not None:
+            train = _hide(train, options.labelled_samples, seed)
+        splits = self.splits(options.dataset_name, options.dataset_config)
+        more = [item for key in splits if UNLABELLED.search(key) for item in splits[key]().items]
+        more += splits[options.dataset_train_split]().where(labelled=False).items
+        if options.unlabelled_dataset_name:
+            others = self.splits(options.unlabelled_dataset_name, None)
+            more += [item for key in others if split_of(Path(key)) == "train" for item in others[key]().items]
+        return replace(train, items=train.items + [replace(item, label=None) for item in more])
+
+
+def class_names(pictures: Pictures) -> list[str]:
+    labels = {str(item.label) for item in pictures.items if item.label is not None}
+    names = pictures.class_names or sorted(labels, key=lambda name: (int(name) if name.isdecimal() else -1, name))
+    if len(names) < 2:
+        raise InputError(
+            f"There is only the class {names[0]!r}. Give a folder for each class, or a column named label."
+        )
+    spellings: dict[str, str] = {}
+    for name in [] if pictures.class_names else names:
+        # Single letters may well differ in case alone.
+        other = spellings.setdefault(unicodedata.normalize("NFC", name.casefold() if name[1:] else name), name)
+        if other != name:
+            raise InputError(f"The classes {other!r} and {name!r} look like one. Spell it in one way, or rename one.")
+    return names
+
+
+def _hide(pictures: Pictures, count: int, seed: int) -> Pictures:
+    members = defaultdict(list)
+    for index in np.random.default_rng(seed).permutation(len(pictures)):
+        members[pictures.items[index].label].append(index)
+    each, rest = divmod(count, len(members))
+    most = min(map(len, members.values()))
+    if rest or not 0 < each <= most:
+        raise InputError(
+            f"labelled_samples must be a multiple of the {len(members)} classes, up to {most * len(members)}."
+        )
+    kept = {index for indices in members.values() for index in indices[:each]}
+    return replace(
+        pictures, items=[replace(item, hidden=index not in kept) for index, item in enumerate(pictures.items)]
+    )
+
+
+def _splits(name: str, config: str | None, processor: Any) -> Splits:
+    def of_files(labels: dict[Path, str | None]) -> Pictures:
+        return Pictures.of(list(labels), list(labels.values()), list(map(str, labels)), processor)
+
+    def of_tables(sources: Callable[[], list[Source]]) -> Pictures:
+        parts = [_of_table(source, processor) for source in sources()]
+        return Pictures(
+            [item for part in parts for item in part.items],
+            next(filter(None, (part.class_names for part in parts)), None),
+        )
+
+    if is_image_folder(name):
+        return {key: cache(partial(of_files, files)) for key, files in folder_labels(Path(name).expanduser()).items()}
+    tables = find_splits(Location(path=name, name=config), streaming=False)
+    return {key: cache(partial(of_tables, sources)) for key, sources in tables.items()}
+
+
+def _of_table(source: Source, processor: Any) -> Pictures:
+    from datasets import Features
+    from pyarrow.parquet import read_schema
+
+    features = source.dataset.features if isinstance(source, ArrowSource) else {}
+    if isinstance(source, FileSource) and source.format == ".parquet":
+        features = Features.from_arrow_schema(read_schema(source.path))
+    rows = stored_rows([source], {"image": IMAGE_COLUMNS}, {"label": LABEL_COLUMNS})
+    labels = [None] * len(rows) if UNLABELLED.search(Path(source.name).name) else rows["label"][:]
+    return Pictures.of(rows["image"], labels, rows["place"][:], processor, declared_names(features))

@@ -1,0 +1,132 @@
+"""A set of pictures with their labels, as the trainer reads it."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from scl_hf.data.hashing import hash_bytes, hash_values
+from scl_hf.data.image_tables import IMAGE_COLUMNS, find_column, value_in
+from scl_hf.data.images import ImageSource, name_of
+from scl_hf.errors import InputError
+from scl_hf.tasks.tcssl.pixels import stored_pixels
+from scl_hf.training.model import IGNORE
+
+LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
+NO_LABEL = ("", "-1", "nan", "n/a", "?", "unlabelled", "unlabeled")
+
+
+def declared_names(features: Mapping[str, Any]) -> list[str] | None:
+    return getattr(value_in(features, LABEL_COLUMNS), "names", None)
+
+
+def _label(value: Any) -> str | int | None:
+    if isinstance(value, str):
+        value = re.sub(r"^(-?\d+)\.0$", r"\1", value.strip())  # numbers with gaps are often stored as floats
+    elif value is not None and not math.isnan(value):
+        value = int(value)
+    return None if value is None or str(value).lower() in NO_LABEL else value
+
+
+@lru_cache(16)
+def _opened(path: Path) -> np.ndarray:
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
+@dataclass(frozen=True)
+class Picture:
+    file: Path  # of `stored_pixels`
+    row: int
+    label: str | int | None  # a class's name or number
+    place: str = field(compare=False)
+    hidden: bool = False  # the label is known, and only there to judge the pseudo labels
+
+
+@dataclass
+class Pictures:
+    items: list[Picture]
+    class_names: list[str] | None = None  # where the data set gives their order
+
+    @classmethod
+    def of(
+        cls,
+        sources: Sequence[ImageSource],
+        labels: Sequence[Any],
+        places: Sequence[str],
+        processor: Any,
+        class_names: list[str] | None = None,
+    ) -> "Pictures":
+        """With `class_names`, labels are their numbers."""
+        file, names = stored_pixels(sources, places, processor), {str(n): x for n, x in enumerate(class_names or [])}
+        given = (names.get(str(label), label) for label in map(_label, labels))
+        return cls([Picture(file, row, *each) for row, each in enumerate(zip(given, places, strict=True))], class_names)
+
+    @classmethod
+    def of_rows(cls, rows: Any, processor: Any, *, labelled: bool = True) -> "Pictures":
+        """From a list or data set of pictures, or of dicts with an image and perhaps a label."""
+        if not (hasattr(rows, "__len__") and len(rows)) or isinstance(rows, str | Mapping) or hasattr(rows, "iloc"):
+            raise InputError("Give a list or a datasets.Dataset, with an image in each row.")
+        names = declared_names(getattr(rows, "features", {}))
+        if hasattr(rows, "cast_column"):  # a `datasets.Dataset`, whose pictures would all be decoded at once
+            from datasets import Image
+
+            column = find_column(rows.column_names, IMAGE_COLUMNS, "The data set")
+            rows = rows.cast_column(column, Image(decode=False))
+        sources, labels = [], []
+        for number, row in enumerate(rows, 1):
+            values = row if isinstance(row, Mapping) else {"image": row}
+            sources.append(values[find_column(values, IMAGE_COLUMNS, f"Row {number}")])
+            labels.append(value_in(values, LABEL_COLUMNS) if labelled else None)
+        places = [name_of(source, f"Row {number}") for number, source in enumerate(sources, 1)]
+        return cls.of(sources, labels, places, processor, names)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def subset(self, indices: np.ndarray) -> "Pictures":
+        return replace(self, items=[self.items[index] for index in indices])
+
+    def hashes(self) -> np.ndarray:
+        return np.array([hash_bytes([_opened(item.file)[item.row]]) for item in self.items])
+
+    def where(self, *, labelled: bool) -> "Pictures":
+        return replace(
+            self, items=[item for item in self.items if (item.label is not None and not item.hidden) == labelled]
+        )
+
+    def fingerprint(self) -> str:
+        return hash_values(
+            [(item.file.parent.name, item.row, None if item.hidden else item.label) for item in self.items]
+        )
+
+
+class Examples(Dataset[dict[str, Any]]):
+    """The labelled pictures, then the others, whose label is -100. The sampler's indices come with a key."""
+
+    def __init__(self, pictures: Pictures, class_names: Sequence[str]) -> None:
+        known, unknown = (pictures.where(labelled=labelled).items for labelled in (True, False))
+        numbers: dict[Any, int] = {None: IGNORE} | {number: number for number in range(len(class_names))}
+        numbers |= {name: number for number, name in enumerate(class_names)}
+        if class_names[0] == "LABEL_0":  # a model whose classes have only numbers takes the data's order
+            numbers |= {name: number for number, name in enumerate((pictures.class_names or [])[: len(class_names)])}
+        if stray := next((item for item in known if item.label not in numbers), None):
+            classes = ", ".join(class_names)
+            raise InputError(f"{stray.place}: {stray.label!r} is not among the model's classes: {classes:.200}.")
+        self.places = [(item.file, item.row) for item in known + unknown]
+        self.labels = [numbers[item.label] for item in known] + [IGNORE] * len(unknown)
+        self.labelled, self.unlabelled = len(known), len(unknown)
+        self.hidden_labels = np.array([numbers.get(item.label, IGNORE) for item in unknown], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int | tuple[int, int]) -> dict[str, Any]:
+        index, *key = index if isinstance(index, tuple) else (index,)
+        file, row = self.places[index]
+        return {"image": _opened(file)[row], "label": self.labels[index]} | ({"key": key[0]} if key else {})

@@ -1,0 +1,100 @@
+import csv
+import gzip
+import io
+import os
+from pathlib import Path
+
+import networkx
+import pytest
+import scipy.io
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scl_hf.errors import InputError
+from scl_hf.tasks.mis import read_graph
+from scl_hf.tasks.mis.optima import read_optima
+
+
+def matrix_market(network):
+    scipy.io.mmwrite(file := io.BytesIO(), networkx.to_scipy_sparse_array(network), symmetry="symmetric")
+    return file.getvalue().decode()
+
+
+def lines(rows):
+    return "".join(f"{row}\n" for row in rows)
+
+
+WRITERS = {
+    "a.clq": lambda g: lines(["c by hand", f"p edge {len(g)} {g.size()}", *(f"e {u} {v}" for u, v in g.edges)]),
+    "dimacs.txt": lambda g: lines([f"p col {len(g)}  {g.size()}\t", *(f"e {v} {u}" for u, v in g.edges)]),
+    "a.graph": lambda g: lines(["% note", f"{len(g)} {g.size()}", *(" ".join(map(str, g[u])) for u in g)]),
+    "weights.metis": lambda g: lines(
+        [f"{len(g)} {g.size()} 11", *(" ".join(["7", *(f"{v} 9" for v in g[u])]) for u in g)]
+    ),
+    "a.mtx": matrix_market,
+    "a.edgelist": lambda g: lines(networkx.generate_edgelist(g)),
+    "a.csv": lambda g: lines(["My graph", "", "Weight;Source;Target", *(f"0,5;{u};{v}" for u, v in g.edges)]),
+    "pandas.csv": lambda g: lines([",u,v", *(f"{n},{u},{v}" for n, (u, v) in enumerate(g.edges))]),
+    "printed.edgelist": lambda g: lines(g.edges),
+    "a.tsv": lambda g: lines(["# note", *(f"{u}\t{v}\t1.5" for u, v in g.edges)]),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@given(nodes=st.integers(2, 12), seed=st.integers(0, 999), windows=st.booleans(), packed=st.booleans())
+def test_every_format_gives_the_edges_that_were_written(tmp_path_factory, name, nodes, seed, windows, packed):
+    network = networkx.gnm_random_graph(nodes, 1 + seed % 20, seed)
+    network = networkx.relabel_nodes(network, lambda node: node + 1)
+    text = WRITERS[name](network)
+    content = ("\ufeff" + text.replace("\n", "\r\n") if windows else text).encode()
+    path = tmp_path_factory.mktemp("graph") / ((name.upper() if windows else name) + ".gz" * packed)
+    path.write_bytes(gzip.compress(content) if packed else content)
+    graph = read_graph(path)
+    found = {frozenset(int(graph.names[end]) for end in edge) for edge in graph.edges()}
+    assert found == set(map(frozenset, network.edges))
+    if not name.endswith(("edgelist", "sv")):
+        assert len(graph) == nodes
+
+
+def test_names_stay_as_they_are_written(tmp_path):
+    (tmp_path / "a.csv").write_text('from,to\n007,"Lee, Ann"\n7,007\nNew York,New York\n#a,7\n')
+    graph = read_graph(tmp_path / "a.csv")
+    assert (graph.names, graph.edges().tolist()) == (
+        ["007", "Lee, Ann", "7", "New York", "#a"],
+        [[0, 1], [0, 2], [2, 4]],
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.clq", "p edge 3 2\ne 1 2\ne 2 4\n", "line 3: node 4 is outside"),
+        ("a.clq", "p edge 3 2\ne 0 1\n", "line 2: node 0 is outside"),
+        ("a.clq", "p edge 4 5\ne 1 2\n", "announces 5 edges"),
+        ("a.clq", "p edge 99999999999 0\n", "from 1 to 10,000,000 nodes"),
+        ("a.graph", "3 2\n2\n1 3\n\n", "only one of their nodes"),
+        ("a.mtx", "%%MatrixMarket matrix array real general\n2 2\n0\n1\n1\n0\n", "dense"),
+        ("a.txt", "1 2\n3\n", "line 2: an edge needs two nodes"),
+        ("a.txt", "1 2\n2.0 3\n", "both 2 and 2.0"),
+        ("a.txt", "\n", "empty"),
+        ("a.txt", "1 -> 2\n2 -> 3\n", "line 1: '1 -> 2' is more than two nodes"),
+        ("a.txt", "3 2\n1 2 1\n2 3 1\n", "line 1: '3 2' may be a heading"),
+        ("a.csv", "person1,person2\nAnn,Bo\nBo,Cy\n", "may be a heading"),
+        ("a.csv", "edge,a,b\n0,10,11\n1,11,12\n", "line 1: these names do not tell"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        read_graph(tmp_path / name)
+
+
+@pytest.mark.skipif("SCL_DATA_DIR" not in os.environ, reason="needs the public graphs")
+def test_the_public_graphs_have_their_published_sizes():
+    table = Path(os.environ["SCL_DATA_DIR"], "graphs/optima.csv")
+    for row, example in zip(csv.DictReader(table.read_text().splitlines()), read_optima(str(table)), strict=True):
+        graph, nodes, edges = read_graph(table.parent / row["file"]), int(row["nodes"]), int(row["edges"])
+        assert (len(graph), len(graph.edges())) == (nodes, edges), row["file"]
+        assert len(example["neighbours"]) == (
+            nodes * (nodes - 1) - 2 * edges if row["problem"] == "clique" else 2 * edges
+        )
