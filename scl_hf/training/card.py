@@ -3,22 +3,19 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 from huggingface_hub import ModelCardData
 
-if TYPE_CHECKING:
-    from scl_hf.training.trainer import SCLTrainer
-
 SHOWN_ARGUMENTS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "bf16", "seed")
 
 
-def model_card(trainer: "SCLTrainer", repo_id: str, datasets: list[str], metadata: dict[str, Any]) -> str:
+def model_card(trainer: Any, repo_id: str, datasets: list[str], metadata: dict[str, Any]) -> str:
     """Names and values that came from the user appear only inside code blocks, where they stay text."""
     model, args = trainer.scl_model, trainer.args
     own_metadata, usage = trainer.task.card(model, repo_id)
-    tag, method = trainer.task.method(model, args)
+    tag, method = trainer.method()
     base = getattr(model.config, "backbone_name", None)
     adapter = getattr(trainer.model, "active_peft_config", None)
     front = {
@@ -32,7 +29,7 @@ def model_card(trainer: "SCLTrainer", repo_id: str, datasets: list[str], metadat
     origin = {"base model": base and _public(base), "data": [_public(name) for name in datasets]}
     arguments = args.to_dict()
     settings = {
-        **({"objective": tag} if tag == "supervised" else trainer.task.settings(model, args)),
+        **({"objective": tag} if tag == "supervised" else trainer.settings()),
         **{name: arguments[name] for name in SHOWN_ARGUMENTS},
         "examples_a_step": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
         "steps": trainer.state.global_step,

@@ -3,38 +3,34 @@
 import logging
 import math
 import os
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import broadcast
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
-from transformers import Trainer, TrainingArguments, set_seed
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput, rotate_checkpoints
+from transformers import TrainingArguments, set_seed
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from scl_hf.core import fold
 from scl_hf.errors import DivergenceError, InputError
 from scl_hf.training.adapters import add_adapter, adopt_adapter
 from scl_hf.training.allocator import reusing_memory
 from scl_hf.training.arguments import SCLTrainingArguments
-from scl_hf.training.card import model_card
-from scl_hf.training.checkpoints import MARKER, last_whole_checkpoint
 from scl_hf.training.collation import KeyedCollator
 from scl_hf.training.meter import Meter, mean_losses
-from scl_hf.training.model import SCLPreTrainedModel
 from scl_hf.training.registry import DEFAULT_TASK, get_task
+from scl_hf.training.saving import SavingTrainer
 from scl_hf.training.task import PlainTask, Task
 
 logger = logging.getLogger(__name__)
 
 
-class SCLTrainer(Trainer):
+class SCLTrainer(SavingTrainer):
     """Trains an SCL model on raw or prepared rows. Takes `Trainer`'s arguments, and:
 
     Args:
@@ -67,7 +63,6 @@ class SCLTrainer(Trainer):
         name = getattr(model, "task", DEFAULT_TASK)
         self.task = task or (get_task(name) if name else PlainTask())
         self.args = args = _converted(args, self.task.arguments_class())
-        self.dataset_names: list[str] = []  # for the model card
         self._meter, self._eval_meter = Meter(), Meter()
         self._step_start = self._seconds = self._run_seconds = self._run_units = 0.0
 
@@ -96,19 +91,14 @@ class SCLTrainer(Trainer):
             for notice in self.task.notices(self.scl_model):
                 logger.warning(notice)
 
-    @property
-    def scl_model(self) -> SCLPreTrainedModel:
-        """The model, without PEFT's wrapper."""
-        model: SCLPreTrainedModel = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
-        return model
+    def method(self) -> tuple[str, str]:
+        return self.task.method(self.scl_model, self.args)
+
+    def settings(self) -> dict[str, Any]:
+        return self.task.settings(self.scl_model, self.args)
 
     def _compile(self, **options: Any) -> None:
         self.scl_model.compile_regions(**options)
-
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
-        del arguments["dynamo_plugin"]  # the model knows which of its parts compile well
-        return arguments
 
     def _prepare_model(self, model: Any, peft_config: PeftConfig | None, changed: list[str]) -> nn.Module:
         self.task.configure(model, self.args)
@@ -156,23 +146,13 @@ class SCLTrainer(Trainer):
         return optimizer
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
-        """As in `Trainer`, but `resume_from_checkpoint=True` passes over a half-written checkpoint."""
-        other_kind = "model*.safetensors" if isinstance(self.model, PeftModel) else "adapter_config.json"
-        if found := next(Path(str(self.args.output_dir)).glob(other_kind), None):
-            raise InputError(f"A folder cannot hold both a model and an adapter. Move {found}, or change output_dir.")
-        if resume_from_checkpoint is True:
-            whole = last_whole_checkpoint(str(self.args.output_dir))
-            if whole is None:
-                raise InputError(f"{self.args.output_dir} has no whole checkpoint to resume from.")
-            resume_from_checkpoint = str(whole)
         self._meter, self._seconds, self._run_seconds, self._run_units = Meter(), 0.0, 0.0, 0.0
         with reusing_memory(self.args.device), self.task.while_training(self.scl_model):
             return super().train(resume_from_checkpoint, **kwargs)
 
-    def _run_epoch(self, model: nn.Module, epoch: int, **kwargs: Any) -> None:
+    def begin_epoch(self, epoch: int) -> None:
         if hasattr(self.train_dataset, "set_epoch"):  # accelerate tells a data set the epoch only on a single rank
             self.train_dataset.set_epoch(epoch)
-        super()._run_epoch(model, epoch, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._step_start = time.perf_counter()
@@ -271,53 +251,6 @@ class SCLTrainer(Trainer):
         """Each rank's BatchNorm sees its own batches. The first rank's statistics are saved, so all use those."""
         norms = [module for module in self.model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
         broadcast([buffer for norm in norms for buffer in norm.buffers()])
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """Mark the checkpoint as whole once every rank is done, and only then delete older ones."""
-        run = Path(self._get_output_dir(trial=trial))
-        folder = run / f"checkpoint-{self.state.global_step}"
-        if self.args.should_save and folder.exists() and not (folder / MARKER).exists():
-            shutil.rmtree(folder)
-        elif self.args.should_save:
-            (folder / MARKER).unlink(missing_ok=True)
-        self.accelerator.wait_for_everyone()
-        limit: int | None = self.args.save_total_limit
-        self.args.save_total_limit = None
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self.args.save_total_limit = limit
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            (folder / MARKER).touch()
-            best = self.state.best_model_checkpoint
-            rotate_checkpoints(str(run), save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        self.scl_model.config.__dict__.pop("use_cache", None)  # Trainer's setting, which is for training only
-        super()._save(output_dir, state_dict)
-
-    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
-        super().init_hf_repo(*args, **kwargs)
-        if isinstance(self.model, PeftModel):
-            self.model.hub_model_id = self.hub_model_id
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.is_world_process_zero():
-            for stub in Path(checkpoint_folder).glob("*.py"):
-                shutil.copy(stub, str(self.args.output_dir))
-        super()._push_from_checkpoint(checkpoint_folder)
-
-    def create_model_card(self, model_name: str | None = None, dataset: Any = None, **metadata: Any) -> None:
-        """Write README.md. `dataset` names the data, and other arguments go into the card's metadata."""
-        if not self.is_world_process_zero():
-            return
-        if isinstance(metadata.get("tags"), str):
-            metadata["tags"] = [metadata["tags"]]
-        datasets = [dataset] if isinstance(dataset, str) else dataset or self.dataset_names
-        folder = Path(str(self.args.output_dir))
-        card = model_card(self, self.hub_model_id or folder.resolve().name, datasets, metadata)
-        (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def _converted(args: TrainingArguments | None, kind: type[SCLTrainingArguments]) -> SCLTrainingArguments:

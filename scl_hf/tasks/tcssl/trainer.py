@@ -114,7 +114,7 @@ class TCSSLTrainer(SCLTrainer):
     def _get_train_sampler(self, train_dataset: Any = None) -> TimeConsistencySampler:
         return self.sampler
 
-    def _run_epoch(self, model: nn.Module, epoch: int, **kwargs: Any) -> None:
+    def begin_epoch(self, epoch: int) -> None:
         """A round. One that is resumed has its scores already."""
         start, due = time.perf_counter(), self.args.objective is None and self.tracker.updates < epoch
         if due:
@@ -123,7 +123,7 @@ class TCSSLTrainer(SCLTrainer):
         self._scoring_seconds += time.perf_counter() - start
         if due:
             self._log_round(epoch)
-        super()._run_epoch(model, epoch, **kwargs)
+        super().begin_epoch(epoch)
 
     @torch.no_grad()
     def _unlabelled_logits(self) -> Tensor:
