@@ -14,10 +14,10 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from scl_hf.report.held_out import is_finished
-from scl_hf.report.scoring import score_model
-from scl_hf.training.recipe import command_line_keys, load_recipe
+from scl_hf.report.scoring import Scores, SplitScorer
+from scl_hf.training.keys import command_line_keys
+from scl_hf.training.recipe import load_recipe
 from scl_hf.training.run import run_recipe
-from scl_hf.training.task import Scores
 from scl_hf.training.trained import open_task
 
 SUPERVISED = "--objective=supervised"
@@ -71,9 +71,12 @@ def core_minutes(folders: Iterable[Path]) -> str:
 def scores(folder: Path, name: str, *words: str) -> Scores:
     """The table of `scl evaluate FOLDER WORDS`, kept under `name`."""
     kept, task = folder / "_evaluation" / name, open_task(str(folder))
-    assert task is not None
     if not any(kept.glob("scores-*.json")):
-        score_model(task, str(folder), command_line_keys(words), str(kept))
+        list(
+            (task.scorer or SplitScorer()).evaluate(
+                task, str(folder), command_line_keys([*words, f"--output_dir={kept}"])
+            )
+        )
     table: Scores = json.loads(next(kept.glob("scores-*.json")).read_text())["scores"]
     return table
 

@@ -13,4 +13,4 @@ if __name__ == "__main__":
     print("| prediction | NLL | token accuracy |\n|---|---|---|")
     for kind, title in (("steps", "no label, {} steps"), ("hinted", "true hint at t = {}")):
         for level, figures in curves.get(kind, {}).items():
-            print(f"| {title.format(level)} | {figures['loss']:.3f} | {figures['accuracy']:.3f} |")
+            print(f"| {title.format(level)} | {figures['loss']:.3f} | {figures['mean_token_accuracy']:.3f} |")

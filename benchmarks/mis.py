@@ -9,10 +9,10 @@ from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, tr
 from matplotlib.figure import Figure
 
 from scl_hf import SCLForIndependentSet
-from scl_hf.report.text import table
+from scl_hf.report.scoring import Scores
 from scl_hf.tasks.mis import Graph
 from scl_hf.tasks.mis.plot import draw_sets
-from scl_hf.training.task import Scores
+from scl_hf.text import table
 
 PAIRS = {"rb": Arm("mis-rb", seeds=2), "rb-gated": Arm("mis-rb-gated"), "er": Arm("mis-er")}
 ARMS = {

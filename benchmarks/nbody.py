@@ -6,11 +6,11 @@ import numpy as np
 from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 
 from scl_hf import SCLForNBody
-from scl_hf.report.text import table
 from scl_hf.tasks.nbody.data import ParticleOptions, load_systems
 from scl_hf.tasks.nbody.plot import MOST_SYSTEMS, draw_systems
+from scl_hf.tasks.nbody.prediction import predict_positions
 from scl_hf.tasks.nbody.simulator import INPUT_STEP, TARGET_STEP, advance, initial_state
-from scl_hf.tasks.nbody.task import predict_positions
+from scl_hf.text import table
 
 PAPER = "nbody-gcn-paper"
 PAIRS = {

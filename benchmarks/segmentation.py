@@ -11,9 +11,9 @@ from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, tr
 from PIL import Image
 
 from scl_hf import SCLForSemanticSegmentation, SCLTrainer
-from scl_hf.report.text import table
 from scl_hf.tasks.segmentation.data import PairOptions, pair_splits
 from scl_hf.tasks.segmentation.plot import draw_overlays
+from scl_hf.text import table
 from scl_hf.training.allocator import reusing_memory
 from scl_hf.training.recipe import load_recipe
 
@@ -40,8 +40,9 @@ def medians(*calls: Callable[[], object]) -> list[float]:
 
 def step_of(objective: str, folder: Path) -> Callable[[], None]:
     recipe = load_recipe("camvid", [*WORDS, f"--objective={objective}", f"--output_dir={folder}"])
-    pairs, _ = recipe.task.load_data(recipe.options, None, recipe.args)
-    trainer = SCLTrainer(recipe.task.load_model(recipe.options, recipe.args), recipe.args, train_dataset=pairs)
+    setup = recipe.task.build(recipe.options, recipe.args)
+    pairs = setup.train_dataset
+    trainer = SCLTrainer(setup.load_model(), recipe.args, train_dataset=pairs)
     model, optimizer = trainer.accelerator.prepare(trainer.model.train(), trainer.create_optimizer())
     batches = iter(trainer.get_train_dataloader())
 

@@ -35,7 +35,7 @@ from scl_hf.report.held_out import is_finished, measure
 from scl_hf.report.intervals import Sample
 from scl_hf.report.results import Result
 from scl_hf.report.runs import read_runs
-from scl_hf.report.text import table
+from scl_hf.text import table
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.hardware import default_device, has_fast_bf16
 from scl_hf.training.recipe import load_recipe
@@ -174,7 +174,9 @@ class Study:
                 "nll": held_out.scores["loss"].mean,
                 "nll_by_row": held_out.scores["loss"].values.tolist(),
                 "first_step_nll": held_out.curves["steps"][1]["loss"],
-                "accuracy": {steps: values["accuracy"] for steps, values in held_out.curves["steps"].items()},
+                "accuracy": {
+                    steps: values["mean_token_accuracy"] for steps, values in held_out.curves["steps"].items()
+                },
                 "nll_by_epoch": {round(log["epoch"]): log["eval_loss"] for log in run.history if "eval_loss" in log},
             }
 

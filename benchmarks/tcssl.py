@@ -9,7 +9,7 @@ import torch
 from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 
 from scl_hf import TimeConsistencySampler, TimeConsistencyTracker
-from scl_hf.report.text import table
+from scl_hf.text import table
 from scl_hf.training.recipe import load_recipe
 from scl_hf.training.run import run_recipe
 

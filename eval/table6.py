@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from transformers.utils import cached_file, find_adapter_config_file
 
-from scl_hf.cli.evaluate import add_settings, options_of
 from scl_hf.errors import InputError
+from scl_hf.lm.evaluation.options import EvaluationOptions
 from scl_hf.report.comparison import COLUMNS, Comparison
 from scl_hf.report.results import Result
-from scl_hf.report.text import table
+from scl_hf.text import table
 from scl_hf.training.checkpoints import locate
+from scl_hf.training.keys import command_line_keys, describe, parse_options
 
 # Quoted from the paper, for Llama-2-7B. In this order, each row is compared with plain fine-tuning.
 PAPER = {
@@ -22,10 +23,9 @@ PAPER = {
 }
 
 
-def score(arguments: argparse.Namespace) -> dict[str, dict[str, Result]]:
+def score(arguments: argparse.Namespace, options: EvaluationOptions) -> dict[str, dict[str, Result]]:
     from scl_hf.lm.evaluation.evaluator import Evaluator
 
-    options = options_of(arguments)
     models = {row: locate(name) for row in PAPER if (name := getattr(arguments, row))}
     if not models:
         raise InputError("Give at least one of --base, --fine_tuned and --scl.")
@@ -40,13 +40,18 @@ def score(arguments: argparse.Namespace) -> dict[str, dict[str, Result]]:
 
 
 def main(tasks: Sequence[str] = ("mmlu", "crass", "bbh"), argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=describe(EvaluationOptions),
+        formatter_class=argparse.RawTextHelpFormatter,
+        allow_abbrev=False,
+    )
     for row in PAPER:
         parser.add_argument(f"--{row}", metavar="MODEL", help="a folder or hub id")
-    add_settings(parser)
-    parser.set_defaults(tasks=tasks)
+    arguments, words = parser.parse_known_args(argv)
     try:
-        results = score(parser.parse_args(argv))
+        options = parse_options(EvaluationOptions, command_line_keys(words))
+        results = score(arguments, replace(options, tasks=list(tasks)))
     except (InputError, OSError) as error:
         sys.exit(f"{parser.prog}: {error}")
     if not all(results.values()):  # only the main process has any

@@ -12,13 +12,14 @@ from scl_hf.training.config import SCLModelConfig
 from scl_hf.training.model import SCLModel
 
 if TYPE_CHECKING:
+    from scl_hf.lm.arguments import SCLTrainingArguments
+    from scl_hf.report.scoring import SplitScorer
     from scl_hf.tasks.tcssl.arguments import TCSSLTrainingArguments
     from scl_hf.tasks.tcssl.collator import TCSSLDataCollator
     from scl_hf.tasks.tcssl.sampler import TimeConsistencySampler
     from scl_hf.tasks.tcssl.tracker import TimeConsistencyTracker
     from scl_hf.tasks.tcssl.trainer import TCSSLTrainer
-    from scl_hf.training.arguments import SCLTrainingArguments
-    from scl_hf.training.task import Task
+    from scl_hf.training.task import Predictor, Setup, Task
     from scl_hf.training.trainer import SCLTrainer
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "ConvNetForImageClassification",
     "IndependentSetConfig",
     "NBodyConfig",
+    "Predictor",
     "SCLConfig",
     "SCLForCausalLM",
     "SCLForIndependentSet",
@@ -36,6 +38,8 @@ __all__ = [
     "SCLTrainer",
     "SCLTrainingArguments",
     "SegmentationConfig",
+    "Setup",
+    "SplitScorer",
     "TCSSLDataCollator",
     "TCSSLTrainer",
     "TCSSLTrainingArguments",
@@ -46,8 +50,11 @@ __all__ = [
 
 # Importing a task's folder, above, registers the task and its models. Serving a model needs none of these.
 _ON_FIRST_USE = {
+    "Predictor": "training.task",
+    "Setup": "training.task",
+    "SplitScorer": "report.scoring",
     "SCLTrainer": "training.trainer",
-    "SCLTrainingArguments": "training.arguments",
+    "SCLTrainingArguments": "lm.arguments",
     "TCSSLDataCollator": "tasks.tcssl.collator",
     "TCSSLTrainer": "tasks.tcssl.trainer",
     "TCSSLTrainingArguments": "tasks.tcssl.arguments",

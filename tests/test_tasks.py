@@ -158,6 +158,7 @@ def test_copies_of_an_example_are_held_out_together(task, tmp_path):
     words = [f"--dataset_name={data}", "--eval_size=0.2", "--objective=supervised"]
     recipe = load_recipe({"tcssl": "tcssl-cifar10-cpu"}.get(task, task), words)
     recipe.options.labelled_samples = None
-    sides = recipe.task.load_data(recipe.options, recipe.task.load_processor(recipe.options), recipe.args)
+    setup = recipe.task.build(recipe.options, recipe.args)
+    sides = setup.train_dataset, setup.eval_dataset
     train, held_out = (set(side.hashes()) for side in sides)
     assert (*map(len, sides), len(train), len(held_out), train & held_out) == (24, 6, 8, 2, set())

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from scl_hf.report.text import table
+from scl_hf.text import table
 from scl_hf.training.hardware import default_device, has_fast_bf16
 
 DEVICE = default_device()

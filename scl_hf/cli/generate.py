@@ -8,6 +8,7 @@ from typing import Any, get_args
 import torch
 from transformers import TextStreamer, set_seed
 
+from scl_hf.core import check_denoising_steps
 from scl_hf.errors import InputError
 from scl_hf.training.hardware import FloatType
 
@@ -60,9 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    steps = arguments.denoising_steps
+    check_denoising_steps(arguments.denoising_steps)
     limits = {
-        "--denoising_steps must be from 1 to 1000": steps is None or 1 <= steps <= 1000,
         "--max_new_tokens must be 1 or more": arguments.max_new_tokens >= 1,
         "--temperature must be 0 or more": arguments.temperature >= 0,
         "--top_p must be above 0 and at most 1": 0 < arguments.top_p <= 1,

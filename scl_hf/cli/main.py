@@ -7,10 +7,11 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import transformers
 
-from scl_hf.cli import evaluate, export, generate, predict, report, train
+from scl_hf.cli import evaluate, export, generate, keyed, predict, report, train
 from scl_hf.errors import EXPECTED, one_line
 
 COMMANDS = {
@@ -25,15 +26,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="scl", description="Supervised consistency learning.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(
-                name, help=module.__doc__, description=module.__doc__, add_help=name != "train", allow_abbrev=False
-            )
-        )
-    arguments, keys = parser.parse_known_args(argv)
-    arguments.keys = keys
-    if keys and arguments.command != "evaluate":  # whose other keys depend on the model
-        parser.error(f"unrecognized arguments: {' '.join(keys)}")
+        own_help = module.add_arguments is keyed.add_arguments
+        text: dict[str, Any] = {"help": module.__doc__, "description": module.__doc__}
+        module.add_arguments(commands.add_parser(name, **text, add_help=not own_help, allow_abbrev=False))
+    arguments = parser.parse_args(argv)
     _show_messages()
     try:
         COMMANDS[arguments.command].run(arguments)

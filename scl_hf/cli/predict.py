@@ -1,54 +1,45 @@
 """Predict for images, graphs or particles in files."""
 
 import argparse
-from dataclasses import fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args, get_origin, get_type_hints
 
+from scl_hf.cli import keyed
+from scl_hf.data.options import option
 from scl_hf.errors import InputError
+from scl_hf.text import printable
+
+USAGE = """usage: scl predict MODEL INPUT... [--key value ...]
+
+MODEL is a folder or a hub id. The keys depend on its task, and `scl predict MODEL --help` lists them."""
+
+add_arguments = keyed.add_arguments
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "scl predict MODEL INPUT... [--output_dir DIR] [--key value ...]"
-    parser.epilog = "`scl predict MODEL --help` lists the keys of a model's task."
-    parser.add_argument("model", help="a folder or hub id")
-    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+@dataclass(kw_only=True)
+class Destination:
+    output_dir: str = option("predictions", "Where the predictions go.")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from scl_hf.report.text import printable
     from scl_hf.training.checkpoints import locate
     from scl_hf.training.hardware import default_device
-    from scl_hf.training.recipe import build, convert_keys
-    from scl_hf.training.trained import open_task
+    from scl_hf.training.keys import build, convert_keys, describe, split_words
 
-    task = open_task(arguments.model)
-    if task is None:
-        raise InputError(f"{arguments.model} has no task that predicts for files. For text, use `scl generate`.")
-    words = vars(_parser(task.prediction_options).parse_intermixed_args(arguments.words))
-    inputs = [str(Path(name).expanduser()) for name in words.pop("inputs")]
-    output_dir = Path(words.pop("output_dir")).expanduser()
-    given = {key: (value, "the command line") for key, value in words.items() if value is not None}
-    settings = build(task.prediction_options, convert_keys(given, [task.prediction_options], Path(), "a key", ""))
+    task = keyed.task_of(arguments)
+    predictor = task.predictor
+    groups = (Destination, predictor.options) if predictor else (Destination,)
+    keyed.help_if_asked(arguments, lambda: f"{USAGE}\n\n{describe(*groups)}")
+    if predictor is None:
+        raise InputError(f"The task of {arguments.name} has no predictor for files. For text, use `scl generate`.")
+    names, given = split_words(arguments.words, groups)
+    values = convert_keys(given, groups, Path(), "an option for this model", "--help lists them.")
+    if not names:
+        raise InputError("Name the files to predict for: scl predict MODEL INPUT...")
+    inputs, settings = [str(Path(name).expanduser()) for name in names], build(predictor.options, values)
+    output_dir = Path(build(Destination, values).output_dir)
 
-    model, processor = task.open_model(locate(arguments.model))
+    model, processor = task.open_model(locate(arguments.name))
     output_dir.mkdir(parents=True, exist_ok=True)
-    for text in task.predict_files(model.to(default_device()).eval(), processor, inputs, output_dir, settings):
+    for text in predictor.predict_files(model.to(default_device()).eval(), processor, inputs, output_dir, settings):
         print("\n".join(map(printable, text.split("\n"))), flush=True)
-
-
-def _parser(options: type) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="scl predict MODEL", allow_abbrev=False)
-    parser.add_argument("inputs", nargs="+", metavar="INPUT")
-    parser.add_argument("--output_dir", default="predictions", help="Default: %(default)s.")
-    types = get_type_hints(options)
-    for field in fields(options):
-        kind, flag = types[field.name], f"--{field.name}"
-        text = field.metadata.get("help", "").replace("%", "%%")
-        if kind in (bool, bool | None):
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-        else:
-            listed = any(get_origin(part) is list for part in (kind, *get_args(kind)))
-            default = "" if field.default is None or listed else f" Default: {field.default}."
-            parser.add_argument(flag, nargs="+" if listed else None, help=text + default)
-    return parser

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from scl_hf.report.comparison import COLUMNS
     from scl_hf.report.page import write_report
-    from scl_hf.report.text import printable, table
+    from scl_hf.text import printable, table
 
     report = write_report(arguments.runs, Path(arguments.output_dir).expanduser(), arguments.limit)
     for section in report.sections:

@@ -1,7 +1,7 @@
 """The private parts of `TrainingArguments` that we extend."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, fields
+from typing import get_args, get_origin
 
 import torch
 from transformers import TrainingArguments
@@ -9,8 +9,12 @@ from transformers import TrainingArguments
 
 @dataclass
 class ExtendedArguments(TrainingArguments):
-    # The keys that `HfArgumentParser` reads as JSON.
-    _VALID_DICT_FIELDS: ClassVar = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+    @property
+    def _VALID_DICT_FIELDS(self) -> list[str]:
+        """The keys whose text is read as JSON: Trainer's, and those of a subclass that take a dictionary."""
+        own = [field for field in fields(self) if field.name not in TrainingArguments.__dataclass_fields__]
+        mappings = [field.name for field in own if dict in map(get_origin, get_args(field.type))]
+        return [*TrainingArguments._VALID_DICT_FIELDS, *mappings]
 
     def _validate_args(self) -> None:
         # Transformers accepts bf16 on a CPU only with `use_cpu`, which would switch DeepSpeed and FSDP off.

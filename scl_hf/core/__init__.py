@@ -2,7 +2,7 @@
 
 from scl_hf.core.noise import CategoricalNoise, GaussianNoise, Hint, Noise, T
 from scl_hf.core.objective import Objective, Terms
-from scl_hf.core.prediction import denoising_times, multistep
+from scl_hf.core.prediction import check_denoising_steps, denoising_times, multistep
 from scl_hf.core.randomness import fold, fresh_keys
 from scl_hf.core.time_embedding import time_embedding
 
@@ -14,6 +14,7 @@ __all__ = [
     "Objective",
     "T",
     "Terms",
+    "check_denoising_steps",
     "denoising_times",
     "fold",
     "fresh_keys",

@@ -6,12 +6,19 @@ from torch import Tensor
 
 from scl_hf.core.noise import Hint, Noise, T
 from scl_hf.core.randomness import fold
+from scl_hf.errors import InputError
+
+
+def check_denoising_steps(*counts: int | None) -> None:
+    """None stands for a number that is not set."""
+    for steps in counts:
+        if steps is not None and not (isinstance(steps, int) and 1 <= steps <= T):
+            raise InputError(f"denoising_steps must be a whole number from 1 to {T}, not {steps!r}.")
 
 
 def denoising_times(steps: int) -> list[int]:
     """Evenly spaced times from T down: five steps give 1000, 800, 600, 400, 200."""
-    if not isinstance(steps, int) or not 1 <= steps <= T:
-        raise ValueError(f"denoising_steps must be a whole number from 1 to {T}, not {steps!r}.")
+    check_denoising_steps(steps)
     return [T * (steps - step) // steps for step in range(steps)]
 
 

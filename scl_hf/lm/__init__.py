@@ -6,4 +6,4 @@ from scl_hf.training.registry import register_task
 
 __all__ = ["SCLConfig", "SCLForCausalLM"]
 
-register_task("causal_lm", "scl_hf.lm.task:CausalLMTask")
+register_task("causal_lm", "scl_hf.lm.task:CausalLMTask", default=True)

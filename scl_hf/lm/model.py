@@ -2,6 +2,8 @@
 
 import inspect
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
@@ -28,9 +30,11 @@ from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.decoding import Denoising
 from scl_hf.lm.fast.compilation import compile_layers
 from scl_hf.lm.fast.documents import Documents, learned_tokens
+from scl_hf.lm.fast.lean_layers import lean_layers
 from scl_hf.lm.fast.loss import TokenScores, VocabularyProjection, soft_cap
 from scl_hf.lm.head import DenoisingHead
-from scl_hf.training.model import SCLPreTrainedModel, Totals, mean_loss, term_totals
+from scl_hf.lm.teacher_forcing import token_cases
+from scl_hf.training.model import DiagnosticCase, SCLPreTrainedModel, Totals, mean_loss, term_totals
 from scl_hf.training.sharding import gathered
 
 CENTRE_SAMPLE = 512  # embeddings whose mean stands for the whole vocabulary's
@@ -130,6 +134,12 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
     def compile_regions(self, **options: Any) -> None:
         compile_layers(self.model, **options)
 
+    def while_training(self) -> AbstractContextManager[None]:
+        return lean_layers(self.model)
+
+    def diagnostic_cases(self, batch: Mapping[str, Tensor], number: int) -> Iterator[DiagnosticCase]:
+        return token_cases(self, batch)
+
     def noise(self) -> GaussianNoise:
         return GaussianNoise(schedule=self.config.noise_schedule)
 
@@ -212,7 +222,7 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
         loss = totals = None
         if labels is not None and real is not None:
             total, totals = self._score(state, labels, real, position_ids, noise_keys)
-            loss = mean_loss(total, totals["items"], num_items_in_batch)
+            loss = mean_loss(total, totals["num_labels"], num_items_in_batch)
         logits = None if loss_only else self.project(self.denoise(slice_logits_to_keep(state, logits_to_keep)))
         hidden_states = outputs.hidden_states if kwargs.get("output_hidden_states") else None
         if hidden_states is not None:
@@ -234,7 +244,7 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
         learned = learned_tokens(labels, real, position_ids)
         rows, columns = learned.nonzero(as_tuple=True)
         state, targets = state[rows, columns - 1], labels[rows, columns]
-        totals = {"items": learned.sum(1), "tokens": real.sum(1)}
+        totals = {"num_labels": learned.sum(1), "tokens": real.sum(1)}
 
         def per_row(values: Tensor) -> Tensor:
             return torch.zeros_like(learned, dtype=torch.float32).masked_scatter(learned, values.float()).sum(1)
@@ -243,7 +253,11 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
             # A zero hint changes nothing, but DDP wants a gradient for every weight of a head that was kept.
             idle = self.training and self.scl_head is not None
             scores = self.label_loss(self.denoise(state, self.noise().start(state, rows) if idle else None), targets)
-            totals |= {"label_loss": per_row(scores.nll), "correct": per_row(scores.correct), "judged": totals["items"]}
+            totals |= {
+                "label_loss": per_row(scores.nll),
+                "correct": per_row(scores.correct),
+                "num_unhinted_tokens": totals["num_labels"],
+            }
             return scores.total, totals
 
         passes = []
@@ -262,7 +276,7 @@ class SCLForCausalLM(SCLPreTrainedModel, GenerationMixin):
             consistency_loss=self.consistency_loss,
         )
         # Accuracy counts only the tokens that were predicted without a hint.
-        totals |= {"correct": per_row(passes[0].correct & terms.dropped), "judged": per_row(terms.dropped)}
+        totals |= {"correct": per_row(passes[0].correct & terms.dropped), "num_unhinted_tokens": per_row(terms.dropped)}
         return terms.loss, totals | term_totals(terms)
 
     def generate(

@@ -9,7 +9,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from scl_hf.data import DataOptions
 from scl_hf.errors import require
-from scl_hf.training.arguments import SCLTrainingArguments
+from scl_hf.lm.arguments import SCLTrainingArguments
 from scl_hf.training.hardware import FloatType
 
 

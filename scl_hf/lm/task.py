@@ -1,8 +1,8 @@
 """The language-model task."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +13,20 @@ from transformers.utils import find_adapter_config_file
 
 from scl_hf.data import digest, load_splits
 from scl_hf.errors import InputError
+from scl_hf.lm.arguments import SCLTrainingArguments
 from scl_hf.lm.chat import answer
 from scl_hf.lm.config import SCLConfig, check_architecture
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize
-from scl_hf.lm.diagnostics import diagnose
-from scl_hf.lm.export import export_obstacle
-from scl_hf.lm.fast.lean_layers import lean_layers
+from scl_hf.lm.evaluation.scorer import BenchmarkScorer
 from scl_hf.lm.loading import HUB_ARGUMENTS, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
-from scl_hf.training.arguments import SCLTrainingArguments
+from scl_hf.lm.trl_keys import translate_keys
+from scl_hf.training.adapters import with_adapter
 from scl_hf.training.checkpoints import locate
-from scl_hf.training.task import Task
+from scl_hf.training.config import settings_of
+from scl_hf.training.keys import Given
+from scl_hf.training.task import Setup, Task
 
 USAGE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -39,35 +41,40 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0], skip_spec
 
 class CausalLMTask(Task):
     options = CausalLMOptions
+    arguments_class = SCLTrainingArguments
+    scorer = BenchmarkScorer()
     unit = "tokens"
 
-    def load_processor(self, options: CausalLMOptions) -> PreTrainedTokenizerBase:
-        name, hub = locate(options.model_name_or_path), options.hub_arguments()
-        if not find_adapter_config_file(name, revision=options.model_revision):
-            config = AutoConfig.from_pretrained(name, **hub)
-            check_architecture(config.text_config if isinstance(config, SCLConfig) else config)
-        return AutoTokenizer.from_pretrained(name, **hub)
+    def translate_keys(self, given: Given) -> tuple[Given, list[str]]:
+        return translate_keys(given)
 
-    def load_data(self, options: CausalLMOptions, processor: Any, args: SCLTrainingArguments) -> tuple[Any, Any]:
-        train, held_out = load_splits(options, args.seed_for_data)
-        choose_format(processor, train, args)
-        train = self.prepare(train, processor, args, "train")
-        return train, None if held_out is None else self.prepare(held_out, processor, args, "eval")
+    def build(self, options: CausalLMOptions, args: SCLTrainingArguments) -> Setup:
+        tokenizer, train, held_out = _open(options, args)
 
-    def load_model(self, options: CausalLMOptions, args: SCLTrainingArguments) -> str:
-        args.model_init_kwargs = options.loading_arguments(args) | _loading_arguments(args)
-        return options.model_name_or_path
+        def load_model() -> str:
+            args.model_init_kwargs = options.loading_arguments(args) | _loading_arguments(args)
+            return options.model_name_or_path
+
+        return Setup(
+            load_model=load_model,
+            train_dataset=self.prepare(train, None, tokenizer, args, "train"),
+            eval_dataset=None if held_out is None else self.prepare(held_out, None, tokenizer, args, "eval"),
+            processing_class=tokenizer,
+            fingerprint=digest,
+            after_training=partial(_sample_generations, options.sample_prompts),
+        )
 
     def preview(self, options: CausalLMOptions, args: SCLTrainingArguments) -> str:
-        tokenizer = self.load_processor(options)
-        train, held_out = load_splits(options, args.seed_for_data)
-        choose_format(tokenizer, train, args)
+        tokenizer, train, held_out = _open(options, args)
         return preview(train, held_out, tokenizer, args, color=os.isatty(1) and "NO_COLOR" not in os.environ)
 
-    def fingerprint(self, dataset: Any) -> str:
-        return digest(dataset)
+    def prepare_model(self, model: Any, processor: Any, train: Any, args: Any, peft_config: Any) -> tuple[Any, Any]:
+        model, processor, resized = self._wrap(model, processor, train, args, adapter=peft_config is not None)
+        model.config.update(settings_of(args))
+        model.set_objective(model.config.objective)
+        return with_adapter(model, peft_config, resized), processor
 
-    def adopt(
+    def _wrap(
         self, model: Any, processor: Any, train: Any, args: SCLTrainingArguments, *, adapter: bool
     ) -> tuple[Any, Any, list[str]]:
         if isinstance(model, str | os.PathLike):
@@ -102,10 +109,7 @@ class CausalLMTask(Task):
         model.resize_token_embeddings(len(processor))
         return model, processor, ["embed_tokens", "lm_head"]
 
-    def while_training(self, model: Any) -> AbstractContextManager[None]:
-        return lean_layers(model.model)
-
-    def prepare(self, dataset: Any, processor: Any, args: SCLTrainingArguments, split: str) -> Any:
+    def prepare(self, dataset: Any, model: Any, processor: Any, args: SCLTrainingArguments, split: str) -> Any:
         if processor is not None:
             return tokenize(dataset, processor, args, name=split, pack=args.packing and split == "train")
         if not {"input_ids", "labels"} <= next(iter(dataset)).keys():
@@ -116,23 +120,30 @@ class CausalLMTask(Task):
         return Collator(getattr(processor, "pad_token_id", None) or 0)
 
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
-        judged = totals["judged"].item()
-        return {"mean_token_accuracy": totals["correct"].item() / judged} if judged else {}
-
-    def diagnose(self, model: Any, batches: Iterable[Mapping[str, Tensor]]) -> dict[str, dict[int, dict[str, float]]]:
-        return diagnose(model, batches)
-
-    def showcase(self, model: Any, processor: Any, options: CausalLMOptions) -> Iterator[str]:
-        for prompt in options.sample_prompts:
-            reply = answer(model, processor, [{"role": "user", "content": prompt}], max_new_tokens=64, do_sample=False)
-            yield f"> {prompt}\n{reply.strip()}"
-
-    def notices(self, model: Any) -> list[str]:
-        obstacle = export_obstacle(model.config)
-        return [f"`scl export` will refuse this model: {obstacle}."] if obstacle else []
+        count = totals["num_unhinted_tokens"].item()
+        return {"mean_token_accuracy": totals["correct"].item() / count} if count else {}
 
     def card(self, model: Any, repo_id: str) -> tuple[dict[str, Any], str]:
         return {"pipeline_tag": "text-generation"}, USAGE.format(name=repo_id)
+
+
+def _open(options: CausalLMOptions, args: SCLTrainingArguments) -> tuple[PreTrainedTokenizerBase, Any, Any]:
+    """The tokenizer, fitted to the data's format, and the raw examples to train and to evaluate on."""
+    name, hub = locate(options.model_name_or_path), options.hub_arguments()
+    if not find_adapter_config_file(name, revision=options.model_revision):
+        config = AutoConfig.from_pretrained(name, **hub)
+        check_architecture(config.text_config if isinstance(config, SCLConfig) else config)
+    tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+    train, held_out = load_splits(options, args.seed_for_data)
+    choose_format(tokenizer, train, args)
+    return tokenizer, train, held_out
+
+
+def _sample_generations(prompts: list[str], trainer: Any) -> Iterator[str]:
+    model, tokenizer = trainer.model.eval(), trainer.processing_class
+    for prompt in prompts:
+        reply = answer(model, tokenizer, [{"role": "user", "content": prompt}], max_new_tokens=64, do_sample=False)
+        yield f"> {prompt}\n{reply.strip()}"
 
 
 def _check_trainable(model: Any, adapter: bool) -> None:

@@ -18,11 +18,13 @@ from scl_hf.errors import InputError
 from scl_hf.report.intervals import Sample, jackknife
 from scl_hf.training.adapters import load_adapter
 from scl_hf.training.collation import content_key
+from scl_hf.training.diagnostics import diagnose
 from scl_hf.training.meter import mean_losses
 from scl_hf.training.output_folder import RECIPE, RECORD
 from scl_hf.training.recipe import Recipe, load_recipe
-from scl_hf.training.task import Task
+from scl_hf.training.task import Setup, Task
 from scl_hf.training.trained import stored_keys
+from scl_hf.training.trainer import trainer_class
 
 # The run may have been trained on other hardware, and nothing is trained here.
 _FOR_INFERENCE = ("--bf16=false", "--fp16=false", "--tf32=null", "--deepspeed=null", "--fsdp=null", "--report_to=none")
@@ -33,7 +35,7 @@ class HeldOut:
     examples: int
     examples_hash: str  # runs that share it can be paired
     scores: dict[str, Sample]  # "loss" and the task's metrics; none of them has seen a label
-    curves: dict[str, dict[int, dict[str, float]]]  # from `Task.diagnose`
+    curves: dict[str, dict[int, dict[str, float]]]  # from `diagnose`
 
 
 def is_finished(folder: Path) -> bool:
@@ -50,15 +52,15 @@ def measure(folder: Path, limit: int | None = None) -> HeldOut:
     args.model_init_kwargs = None  # the folder may be someone else's, so it cannot ask for remote code or pickles
     if getattr(options, "trust_remote_code", False):
         options.trust_remote_code = False
-    processor = task.load_processor(options)
-    train, held_out = task.load_data(options, processor, args)
+    setup = task.build(options, args)
+    train, held_out, processor = setup.train_dataset, setup.eval_dataset, setup.processing_class
     if held_out is None:
         raise InputError("The recipe holds out no examples.")
-    if task.fingerprint(train) != _record(folder)["identity"].get("the hash of the data"):
+    if setup.fingerprint(train) != _record(folder)["identity"].get("the hash of the data"):
         raise InputError("The data has changed since the run, so it may have trained on what is now held out.")
 
-    model = _load_model(recipe, folder, processor)
-    examples = list(islice(task.prepare(held_out, processor, args, "eval"), limit))
+    model = _load_model(recipe, setup, folder)
+    examples = list(islice(task.prepare(held_out, model, processor, args, "eval"), limit))
     collate, size = task.collator(processor), args.per_device_eval_batch_size
     batches = [collate(examples[start : start + size]) for start in range(0, len(examples), size)]
 
@@ -68,7 +70,7 @@ def measure(folder: Path, limit: int | None = None) -> HeldOut:
 
     with torch.no_grad():
         scores = jackknife(metrics, _totals(task, model, batches))
-        curves = task.diagnose(model, (send_to_device(batch, model.device) for batch in batches))
+        curves = diagnose(model, (send_to_device(batch, model.device) for batch in batches), task.metrics)
     return HeldOut(len(examples), hash_values([content_key(example) for example in examples]), scores, curves)
 
 
@@ -79,23 +81,23 @@ def _record(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / RECORD} is damaged.") from None
 
 
-def _load_model(recipe: Recipe, folder: Path, processor: Any) -> Any:
+def _load_model(recipe: Recipe, setup: Setup, folder: Path) -> Any:
     """The model that training began with shows how the task's models are opened."""
-    start: Any = recipe.task.load_model(recipe.options, recipe.args)
+    start: Any = setup.load_model()
     if isinstance(start, str):
-        model, _, _ = recipe.task.adopt(str(folder), processor, None, recipe.args, adapter=recipe.peft.use_peft)
+        saved = str(folder)
     elif recipe.peft.use_peft:
-        model = load_adapter(start, PeftConfig.from_pretrained(str(folder)), str(folder), trainable=False)
+        saved = load_adapter(start, PeftConfig.from_pretrained(str(folder)), str(folder), trainable=False)
     else:
-        model = type(start).from_pretrained(folder, use_safetensors=True)
-    recipe.task.configure(model, recipe.args)
+        saved = type(start).from_pretrained(folder, use_safetensors=True)
+    model, _ = recipe.task.prepare_model(saved, setup.processing_class, None, recipe.args, None)
     return model.to(recipe.args.device).eval()
 
 
 def _totals(task: Task, model: Any, batches: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     """One row an example. In evaluation mode a model gets no hint."""
-    parts = defaultdict(list)
+    parts, outputs = defaultdict(list), trainer_class(task).held_out_outputs
     for batch in batches:
-        for name, rows in task.outputs(model, send_to_device(batch, model.device))["totals"].items():
+        for name, rows in outputs(model, send_to_device(batch, model.device))["totals"].items():
             parts[name].append(rows.cpu().double().numpy())
     return {name: np.concatenate(rows) for name, rows in parts.items()}

@@ -14,7 +14,7 @@ from scl_hf.report.comparison import COLUMNS
 from scl_hf.report.held_out import measure
 from scl_hf.report.runs import Run, read_runs
 from scl_hf.report.sections import Section, benchmark_sections, held_out_sections
-from scl_hf.report.text import printable
+from scl_hf.text import printable
 from scl_hf.training.paths import without_home
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from scl_hf.report.comparison import Comparison
 from scl_hf.report.runs import Run
-from scl_hf.report.text import printable
+from scl_hf.text import printable
 from scl_hf.training.registry import installed_tasks
 from scl_hf.training.task import LoggedPlot
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from scl_hf.data.hashing import hash_file, hash_values
 from scl_hf.errors import InputError
 from scl_hf.report.intervals import Sample
 
@@ -95,6 +96,12 @@ class Result:
             raise
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise InputError(f"{folder} holds a damaged result ({error}). Run `scl evaluate` again.") from error
+
+
+def weight_files_hash(folder: Path) -> str | None:
+    """Shows, without loading a model, whether its folder has been trained again."""
+    files = sorted(folder.glob("*.safetensors"))
+    return hash_values([hash_file(str(path)) for path in files]) if files else None
 
 
 def make_output_dir(model: str, asked: str | None) -> Path:

@@ -11,8 +11,7 @@ import yaml
 
 from scl_hf.errors import InputError
 from scl_hf.report.held_out import HeldOut
-from scl_hf.report.identity import weight_files_hash
-from scl_hf.report.results import IN_MODEL, Result, results_in
+from scl_hf.report.results import IN_MODEL, Result, results_in, weight_files_hash
 from scl_hf.training.checkpoints import last_whole_checkpoint
 from scl_hf.training.output_folder import RECIPE
 

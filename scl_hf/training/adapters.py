@@ -45,6 +45,15 @@ class SCLPeftModel(PeftModel):
         return super().push_to_hub(self.hub_model_id, token=token, **kwargs)
 
 
+def with_adapter(model: Any, config: PeftConfig | None, also_train: list[str] | None = None) -> Any:
+    """The model to train: with a new adapter if there is a `config`, else as it is."""
+    if not isinstance(model, PeftModel):
+        return model if config is None else add_adapter(model, config, also_train or [])
+    if config is not None:
+        raise InputError("The model is an adapter already. Leave out the PEFT settings to train it further.")
+    return adopt_adapter(model)
+
+
 def add_adapter(model: SCLPreTrainedModel, config: PeftConfig, also_train: list[str]) -> SCLPeftModel:
     """Attach a new adapter. The model's new modules, and those in `also_train`, are trained whole and saved in it."""
     if config.is_prompt_learning:

@@ -1,14 +1,13 @@
-"""The arguments of `SCLTrainer`."""
+"""The training arguments that all tasks share."""
 
 import os
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from accelerate.utils import parse_flag_from_env
-from transformers import TrainingArguments
 
-from scl_hf.data import TextOptions
+from scl_hf.compat.arguments import ExtendedArguments
 from scl_hf.data.options import option
 from scl_hf.errors import InputError
 from scl_hf.training.config import settings_of
@@ -20,35 +19,18 @@ _SHARDING_FLAGS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
 
 def without_secrets(values: dict[str, Any]) -> dict[str, Any]:
     """Training arguments as they may be stored."""
-    loading = values.get("model_init_kwargs")
-    if isinstance(loading, dict):
-        loading = {key: value for key, value in loading.items() if key not in ("token", "proxies")}
-    return values | {"hub_token": None, "model_init_kwargs": loading}
+    loading = {name: value for name, value in values.items() if name.endswith("_kwargs") and isinstance(value, dict)}
+    public = {
+        name: {key: each[key] for key in each if key not in ("token", "proxies")} for name, each in loading.items()
+    }
+    return values | public | {"hub_token": None}
 
 
 @dataclass
-class SCLTrainingArguments(TextOptions, TrainingArguments):
-    """`TrainingArguments` with the settings of SCL. One that is left at None keeps the model's value."""
-
-    _VALID_DICT_FIELDS: ClassVar = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+class BaseTrainingArguments(ExtendedArguments):
+    """`TrainingArguments` with our defaults, which refuses what our trainers cannot do."""
 
     output_dir: str | None = option(None, "Where the model, checkpoints and results go.")
-    objective: str | None = option(None, "scl, or supervised for plain training with the same data and budget.")
-    label_weight: float | None = option(
-        None, "Lambda 1, the weight of each of the two label losses. A new model has 1."
-    )
-    consistency_weight: float | None = option(
-        None, "Lambda 2, the weight of the consistency loss. A new language model has 32."
-    )
-    hint_dropout: float | None = option(None, "The chance that a hint is withheld. A new model has 0.5.")
-    label_passes: int | None = option(None, "1 scores one prediction and doubles it; 2 scores both, as in the paper.")
-    noise_schedule: str | None = option(None, "linear or cosine.")
-    denoising_steps: int | None = option(None, "How many steps the trained model predicts in by default.")
-    start_from_noise: bool | None = option(None, "Start prediction from noise, as in the paper, not from no hint.")
-    head_learning_rate: float | None = option(None, "The new head's learning rate. The default falls with its width.")
-    model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, when the model is a name.")
-
-    # Defaults that differ from TrainingArguments'.
     bf16: bool | None = option(None, "Mixed precision in bf16. By default on where the hardware has it.")
     use_cpu: bool = option(False, "Train on the CPU. Switched on where there is no accelerator.")
     learning_rate: float = option(2e-5, "The peak learning rate.")
@@ -57,7 +39,6 @@ class SCLTrainingArguments(TextOptions, TrainingArguments):
     remove_unused_columns: bool = option(False, "Off, since the task's collator decides what it needs.")
 
     def __post_init__(self) -> None:
-        settings_of(self)
         self._refuse_what_cannot_work()
         sharded = self.deepspeed or self.fsdp or any(map(parse_flag_from_env, _SHARDING_FLAGS))
         device = torch.device("cpu") if self.use_cpu else default_device()
@@ -71,13 +52,6 @@ class SCLTrainingArguments(TextOptions, TrainingArguments):
         if self.accelerator_config.dispatch_batches is None:
             self.accelerator_config.dispatch_batches = False  # it would stack a stream's batches of unequal lengths
 
-    def _validate_args(self) -> None:
-        # Transformers accepts bf16 on a CPU only with `use_cpu`, which would switch DeepSpeed and FSDP off.
-        asked: bool = self.use_cpu
-        self.use_cpu = asked or default_device().type == "cpu"
-        super()._validate_args()
-        self.use_cpu = asked
-
     def _refuse_what_cannot_work(self) -> None:
         parallelism = self.parallelism_config
         reasons = {
@@ -88,14 +62,16 @@ class SCLTrainingArguments(TextOptions, TrainingArguments):
         }
         for name, reason in reasons.items():
             if getattr(self, name):
-                raise InputError(f"{name} cannot be used with SCLTrainer: {reason}. Remove it.")
+                raise InputError(f"{name} cannot be used here: {reason}. Remove it.")
         if not self.average_tokens_across_devices:
             raise InputError("average_tokens_across_devices=False makes the loss depend on the ranks. Remove it.")
         if parallelism is not None and parallelism.non_data_parallel_size > 1:
-            raise InputError(
-                "parallelism_config cannot split a row or a weight here: the fused loss needs both whole. "
-                "Use DDP, ZeRO or FSDP2."
-            )
+            raise InputError("Tensor and context parallelism are not supported. Use DDP, ZeRO or FSDP2.")
+
+    @property
+    def keeps_dtype(self) -> bool:
+        """Whether the user chose the type of the weights that train. Otherwise it is float32."""
+        return False
 
     @property
     def seed_for_data(self) -> int:
@@ -115,3 +91,24 @@ class SCLTrainingArguments(TextOptions, TrainingArguments):
     def __getstate__(self) -> dict[str, Any]:
         # Trainer pickles its arguments into the folder that it uploads.
         return without_secrets(self.__dict__) | {"output_dir": without_home(self.output_dir)}
+
+
+@dataclass
+class ObjectiveArguments(BaseTrainingArguments):
+    """The settings of SCL. One that is left at None keeps the model's value."""
+
+    objective: str | None = option(None, "scl, or supervised for plain training with the same data and budget.")
+    label_weight: float | None = option(
+        None, "Lambda 1, the weight of each of the two label losses. A new model has 1."
+    )
+    consistency_weight: float | None = option(None, "Lambda 2, the weight of the consistency loss.")
+    hint_dropout: float | None = option(None, "The chance that a hint is withheld. A new model has 0.5.")
+    label_passes: int | None = option(None, "1 scores one prediction and doubles it; 2 scores both, as in the paper.")
+    noise_schedule: str | None = option(None, "linear or cosine.")
+    denoising_steps: int | None = option(None, "How many steps the trained model predicts in by default.")
+    start_from_noise: bool | None = option(None, "Start prediction from noise, as in the paper, not from no hint.")
+    head_learning_rate: float | None = option(None, "The new head's learning rate. The default falls with its width.")
+
+    def __post_init__(self) -> None:
+        settings_of(self)
+        super().__post_init__()

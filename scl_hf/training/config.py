@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from scl_hf.core import Objective, T
+from scl_hf.core import Objective, denoising_times
 from scl_hf.core.noise import SCHEDULES
 from scl_hf.errors import InputError
 
@@ -22,7 +22,7 @@ SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "hint_dropout": (lambda value: 0 <= value <= 1, "from 0 to 1"),
     "label_passes": (lambda value: value in (1, 2), "1 or 2"),
     "noise_schedule": (lambda value: value in SCHEDULES, " or ".join(SCHEDULES)),
-    "denoising_steps": (lambda value: value in range(1, T + 1), f"a whole number from 1 to {T}"),
+    "denoising_steps": (lambda value: bool(denoising_times(value)), "a number of steps"),
     "start_from_noise": (lambda value: isinstance(value, bool), "true or false"),
 }
 

@@ -1,13 +1,14 @@
-"""How a trained `SCLModel` responds to true hints, and to its own guesses."""
+"""How a trained model responds to true hints, and to its own guesses."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from scl_hf.training.config import SCLModelConfig
 from scl_hf.training.meter import Meter, mean_losses
-from scl_hf.training.model import IGNORE, SCLModel
 
 TIMES = (1, 200, 400, 600, 800, 1000)
 STEPS = (1, 2, 5)
@@ -19,24 +20,18 @@ Curves = dict[str, dict[int, dict[str, float]]]
 
 @torch.no_grad()
 def diagnose(
-    model: SCLModel,
-    batches: Iterable[Mapping[str, Tensor]],
-    metrics: Callable[[Mapping[str, Tensor]], dict[str, float]],
+    model: Any, batches: Iterable[Mapping[str, Tensor]], metrics: Callable[[Mapping[str, Tensor]], dict[str, float]]
 ) -> Curves:
-    denoises, meters = model.eval().config.objective == "scl", defaultdict[tuple[str, int], Meter](Meter)
+    """A model that was trained without hints has only one step, and one that is no SCL model has no curves."""
+    if not isinstance(model.eval().config, SCLModelConfig):
+        return {}
+    denoises, meters = model.config.objective == "scl", defaultdict[tuple[str, int], Meter](Meter)
     for number, batch in enumerate(batches):
-        labels = batch["labels"]
-        features = model.encode(**{name: value for name, value in batch.items() if name != "labels"})
-        keys = torch.arange(len(labels), device=labels.device) + (number << 32)
-        for kind, levels in {"steps": STEPS, "hinted": TIMES}.items() if denoises else [("steps", (1,))]:
-            for level in levels:
-                if kind == "steps":
-                    *_, prediction = model.predict_steps(features, level)
-                else:
-                    prediction = model.denoise(features, model.noise().hint_at(labels, level, keys))
-                losses = {"label_loss": model.label_loss(prediction, labels), "items": labels != IGNORE}
-                totals = {name: value.reshape(len(labels), -1).sum(1) for name, value in losses.items()}
-                meters[kind, level].add(totals | model.scores(prediction, labels))
+        for case in model.diagnostic_cases(batch, number):
+            for steps in STEPS if denoises else (1,):
+                meters["steps", steps].add(case.totals(case.predict(steps)))
+            for t in TIMES if denoises else ():
+                meters["hinted", t].add(case.totals(case.predict_hinted(t)))
 
     curves: Curves = {}
     for (kind, level), meter in meters.items():

@@ -24,5 +24,5 @@ class Meter:
 
 def mean_losses(sums: Totals) -> dict[str, float]:
     """Each loss term, per label."""
-    items = max(1.0, sums["items"].item())
-    return {name: sums[name].item() / items for name in ("label_loss", "consistency_loss") if name in sums}
+    count = max(1.0, sums["num_labels"].item())
+    return {name: sums[name].item() / count for name in ("label_loss", "consistency_loss") if name in sums}

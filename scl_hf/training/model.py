@@ -1,10 +1,10 @@
 """The base classes of SCL models."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +32,17 @@ class SCLOutput(ModelOutput):
     totals: Totals | None = None
 
 
-def mean_loss(total: Tensor, items: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
+class DiagnosticCase(NamedTuple):
+    """A batch, or a part of one, that is encoded and ready to be denoised in several ways."""
+
+    predict: Callable[[int], Prediction]  # in so many steps, with no label
+    predict_hinted: Callable[[int], Prediction]  # from the true label, noised to this time
+    totals: Callable[[Prediction], Totals]
+
+
+def mean_loss(total: Tensor, num_labels: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
     """Divide by the labels of the whole optimiser step where the trainer counted them, else by this batch's."""
-    count = items.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch, device=total.device)
+    count = num_labels.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch, device=total.device)
     return total / count.clamp(min=1)
 
 
@@ -66,6 +74,14 @@ class SCLPreTrainedModel(StoredModel):
     def new_modules_learning_rate(self) -> float | None:
         """The default of `head_learning_rate`."""
         return None
+
+    def while_training(self) -> AbstractContextManager[None]:
+        """Changes to the model that last as long as `SCLTrainer.train` runs."""
+        return nullcontext()
+
+    def diagnostic_cases(self, batch: Mapping[str, Tensor], number: int) -> Iterator[DiagnosticCase]:
+        """What `scl report` draws its curves from, for the held-out batch with this `number`."""
+        return iter(())
 
     def compile_regions(self, **options: Any) -> None:
         """What `torch_compile` does."""
@@ -128,6 +144,22 @@ class SCLModel(SCLPreTrainedModel):
         first = denoise(noise.start(like, keys, from_noise=self.config.start_from_noise))
         return multistep(first, keys, steps, noise=noise, denoise=denoise, choose=self.choose)
 
+    def diagnostic_cases(self, batch: Mapping[str, Tensor], number: int) -> Iterator[DiagnosticCase]:
+        labels = batch["labels"]
+        features = self.encode(**{name: value for name, value in batch.items() if name != "labels"})
+        keys = torch.arange(len(labels), device=labels.device) + (number << 32)
+
+        def totals(prediction: Prediction) -> Totals:
+            losses = {"label_loss": self.label_loss(prediction, labels), "num_labels": labels != IGNORE}
+            sums = {name: value.reshape(len(labels), -1).sum(1) for name, value in losses.items()}
+            return sums | self.scores(prediction, labels)
+
+        yield DiagnosticCase(
+            lambda steps: list(self.predict_steps(features, steps))[-1],
+            lambda t: self.denoise(features, self.noise().hint_at(labels, t, keys)),
+            totals,
+        )
+
     def forward(
         self,
         labels: Tensor | None = None,
@@ -148,7 +180,10 @@ class SCLModel(SCLPreTrainedModel):
             return SCLOutput(logits=getattr(logits, "logits", logits))
 
         labelled = labels != IGNORE
-        totals = {"items": labelled.reshape(len(labels), -1).sum(1), "examples": labels.new_ones(len(labels)).long()}
+        totals = {
+            "num_labels": labelled.reshape(len(labels), -1).sum(1),
+            "examples": labels.new_ones(len(labels)).long(),
+        }
         if hinted:
             terms = self.config.scl_objective()(
                 labels,
@@ -166,5 +201,5 @@ class SCLModel(SCLPreTrainedModel):
             totals["label_loss"] = losses.detach()
             if not self.training and logits is not None:
                 totals |= self.scores(logits, labels)
-        loss = mean_loss(total, totals["items"], num_items_in_batch)
+        loss = mean_loss(total, totals["num_labels"], num_items_in_batch)
         return SCLOutput(loss=loss, logits=getattr(logits, "logits", logits), totals=totals)

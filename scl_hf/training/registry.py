@@ -9,25 +9,31 @@ from scl_hf.errors import InputError
 if TYPE_CHECKING:
     from scl_hf.training.task import Task
 
-DEFAULT_TASK = "causal_lm"
-
 
 class Entry(NamedTuple):
     place: str  # `module:Class`, so that the task's dependencies are imported only when it is used
     stock_configs: Container[type]
+    default: bool
 
 
 TASKS: dict[str, Entry] = {}
 
 
-def register_task(name: str, place: str, stock_configs: Container[type] = ()) -> None:
-    """`stock_configs` are those of the ordinary models that the task takes. An SCL model names its task itself."""
-    TASKS[name] = Entry(place, stock_configs)
+def register_task(name: str, place: str, stock_configs: Container[type] = (), *, default: bool = False) -> None:
+    """`stock_configs` are those of the ordinary models that the task takes. An SCL model names its task itself.
+
+    The `default` task has every recipe and model that names no other.
+    """
+    TASKS[name] = Entry(place, stock_configs, default)
+
+
+def default_task() -> str:
+    return next(name for name, entry in TASKS.items() if entry.default)
 
 
 def get_task(name: str) -> "Task":
     """A task of the package by name, or your own as `module:Class`."""
-    from scl_hf.training.task import Task
+    from scl_hf.training.task import Task  # `import scl_hf` registers the tasks, and should not load accelerate
 
     if name not in TASKS and ":" not in name:
         raise InputError(f"There is no task {name!r}. Use {', '.join(TASKS)}, or module:Class for one of your own.")

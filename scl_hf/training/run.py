@@ -1,6 +1,7 @@
 """Running a recipe from start to finish."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
 from types import NoneType
@@ -11,35 +12,39 @@ from transformers import set_seed
 
 from scl_hf.errors import InputError
 from scl_hf.training.arguments import without_secrets
+from scl_hf.training.keys import RENAMED
 from scl_hf.training.output_folder import OutputFolder
-from scl_hf.training.recipe import RENAMED, SETTLED, Recipe
-from scl_hf.training.trainer import SCLTrainer
+from scl_hf.training.recipe import Recipe
+from scl_hf.training.trainer import trainer_class
 
 logger = logging.getLogger(__name__)
 
 _OF_THE_MACHINE = ("local_rank", "use_cpu", "dataloader_pin_memory", "disable_tqdm")
 
 
-def run_recipe(recipe: Recipe) -> tuple[SCLTrainer, dict[str, float]]:
-    """Check the data and the output folder, then train, save, evaluate and push. Return the results too."""
+def run_recipe(recipe: Recipe, show: Callable[[str], object] = logger.info) -> tuple[Any, dict[str, float]]:
+    """Check the data and the output folder, then train, save, evaluate and push. Return the trainer and the results.
+
+    The main process calls `show` with what a user wants to read.
+    """
     task, args = recipe.task, recipe.args
     if args.push_to_hub and not (args.hub_token or get_token()):
         raise InputError("push_to_hub needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
-    processor = task.load_processor(recipe.options)
     with args.main_process_first():
-        train, held_out = task.load_data(recipe.options, processor, args)
+        setup = task.build(recipe.options, args)
+    train, held_out, processor = setup.train_dataset, setup.eval_dataset, setup.processing_class
     if held_out is None and (args.eval_on_start or args.eval_strategy != "no"):
         raise InputError("The recipe asks for evaluation, but there are no rows for it. Set eval_size above 0.")
 
-    circumstances = {"the number of processes": args.world_size, "the hash of the data": task.fingerprint(train)}
+    circumstances = {"the number of processes": args.world_size, "the hash of the data": setup.fingerprint(train)}
     folder = OutputFolder(Path(str(args.output_dir)), resolved(recipe), circumstances)
     checkpoint = _checkpoint(recipe, folder)
     if args.push_to_hub:
         folder.check_upload()
     set_seed(args.seed)  # a new model starts from random weights
-    source = task.load_model(recipe.options, args)
+    source = setup.load_model()
     peft = recipe.peft.config()
-    trainer = task.trainer_class()(source, args, None, train, held_out, processor, peft_config=peft, task=task)
+    trainer = trainer_class(task)(source, args, None, train, held_out, processor, peft_config=peft, task=task)
     start = getattr(recipe.options, "model_name_or_path", source)
     folder.check_origins(start, source, getattr(trainer.scl_model.config, "backbone_name", None))
     names = recipe.values.get("dataset_name") or []
@@ -47,7 +52,7 @@ def run_recipe(recipe: Recipe) -> tuple[SCLTrainer, dict[str, float]]:
 
     trainer.accelerator.wait_for_everyone()  # every rank has judged the folder before it changes
     if args.should_save:
-        folder.recipe |= task.settings(trainer.scl_model, trainer.args)  # those that the recipe left to the model
+        folder.recipe |= trainer.settings()  # those that the recipe left to the model
         if recipe.run.overwrite_output_dir:
             folder.clear()
         folder.write(finished=False)
@@ -62,6 +67,12 @@ def run_recipe(recipe: Recipe) -> tuple[SCLTrainer, dict[str, float]]:
         if first["step"] == 0 and "eval_loss" in first:
             results["initial_eval_loss"] = first["eval_loss"]
         results |= trainer.evaluate()
+        before = f"{results['initial_eval_loss']:.4f} before, " if "initial_eval_loss" in results else ""
+        if trainer.is_world_process_zero():
+            show(f"Held-out loss: {before}{results['eval_loss']:.4f} after training.")
+    for text in setup.after_training(trainer):  # on every rank, since each may hold only a part of the weights
+        if trainer.is_world_process_zero():
+            show(text)
     if args.should_save:
         trainer.save_metrics("all", results, combined=False)
         trainer.save_state()
@@ -96,4 +107,4 @@ def resolved(recipe: Recipe) -> dict[str, Any]:
     values |= asdict(recipe.run) | asdict(recipe.options) | asdict(recipe.peft)
     values |= {key: recipe.values.get(key) for key in values if key.endswith("_token")}  # `to_dict` masks these
     values |= {key: value for key, value in recipe.values.items() if isinstance(value, dict) or key in _OF_THE_MACHINE}
-    return {key: value for key, value in without_secrets(values).items() if key not in RENAMED and key not in SETTLED}
+    return {key: value for key, value in without_secrets(values).items() if key not in RENAMED}

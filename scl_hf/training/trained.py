@@ -9,9 +9,10 @@ from transformers.utils import cached_file
 from scl_hf.errors import InputError
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.config import SCLModelConfig
+from scl_hf.training.keys import Given
 from scl_hf.training.output_folder import RECIPE
-from scl_hf.training.recipe import Given, read_keys
-from scl_hf.training.registry import DEFAULT_TASK, TASKS, get_task
+from scl_hf.training.recipe import read_keys
+from scl_hf.training.registry import TASKS, default_task, get_task
 from scl_hf.training.task import Task
 
 
@@ -30,10 +31,10 @@ def stored_keys(model: str) -> Given:
     return keys
 
 
-def open_task(model: str) -> Task | None:
-    """The task of a folder or hub id, or None for a language model."""
+def open_task(model: str) -> Task:
+    """The task of a folder or hub id."""
     name = stored_keys(model).get("task", (None,))[0] or _task_by_config(locate(model))
-    return None if name in (None, DEFAULT_TASK) else get_task(str(name))
+    return get_task(str(name or default_task()))
 
 
 def _task_by_config(model: str) -> str | None:

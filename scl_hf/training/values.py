@@ -1,14 +1,19 @@
-"""Turning what people type into the type that a recipe key has."""
+"""Turning what people type into the type that a key has."""
 
-import math
+import functools
+import operator
 from collections import Counter
+from contextlib import suppress
 from enum import Enum
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import yaml
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+NULLS = ("null", "None")
+_LAX = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True, coerce_numbers_to_str=True, use_enum_values=True)
+_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 
 
 class RecipeLoader(yaml.SafeLoader):
@@ -26,68 +31,40 @@ class RecipeLoader(yaml.SafeLoader):
         return super().construct_document(node)
 
 
+def alternatives(kind: Any) -> dict[Any, Any]:
+    """The types that `kind` allows, by their bare type: `list[str] | None` gives the keys `list` and `NoneType`."""
+    choices = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    return {get_origin(choice) if get_origin(choice) in (list, dict) else choice: choice for choice in choices}
+
+
 def convert(value: Any, kind: Any) -> Any:
     """Give `value` the type `kind`, or raise a ValueError that names what was expected."""
-    origin, arguments = get_origin(kind) or kind, get_args(kind)
-    if origin in (Union, UnionType):
-        if NoneType in arguments and (value is None or value in ("null", "None")):
-            return None
-        expected = []
-        # Text is the last resort, except that a word stays a word where a list is allowed too.
-        listed = isinstance(value, list) or str(value).startswith("[")
-        for choice in sorted(arguments, key=lambda x: (get_origin(x) is list and not listed, x is str)):
-            try:
-                return convert(value, choice)
-            except ValueError as error:
-                expected += [] if choice is NoneType else [str(error)]
-        raise ValueError(" or ".join(expected))
-    if origin in (list, dict):
-        return _convert_collection(value, origin, arguments)
-    if origin is Literal or (isinstance(kind, type) and issubclass(kind, Enum)):
-        choices = arguments or [member.value for member in kind]
-        if value not in choices:
-            raise ValueError(f"one of {', '.join(map(str, choices))}")
-        return value
-    return value if kind is Any else _convert_scalar(value, kind)
-
-
-def _convert_collection(value: Any, origin: type, arguments: tuple[Any, ...]) -> Any:
-    expected = "a list" if origin is list else "a mapping such as {key: value}"
-    if isinstance(value, str) and value.startswith("[" if origin is list else "{"):
-        try:
+    choices = alternatives(kind)
+    if NoneType in choices and value in NULLS:
+        return None
+    if isinstance(value, str) and {"[": list, "{": dict}.get(value[:1]) in choices:
+        with suppress(yaml.YAMLError, RecursionError):
             value = yaml.safe_load(value)
-        except yaml.YAMLError:
-            raise ValueError(expected) from None
-    if origin is list and value is not None:
-        items = value if isinstance(value, list) else [value]
-        return [convert(item, arguments[0] if arguments else Any) for item in items]
-    if not isinstance(value, origin):
-        raise ValueError(expected)
-    return {key: _number_if_scientific(item) for key, item in value.items()}  # type: ignore[attr-defined]
+    if isinstance(value, dict):  # YAML takes 1e-6, with no decimal point, for text
+        value = {key: _number(item) if "e-" in str(item).lower() else item for key, item in value.items()}
+    # Text is the last resort. A single value stands for a list of one, and 1e3 for a whole number.
+    ordered = functools.reduce(operator.or_, sorted(choices.values(), key=lambda choice: choice is str))
+    if len(choices.keys() - {NoneType}) > 1:
+        ordered = Annotated[ordered, Field(union_mode="left_to_right")]
+    adapter = TypeAdapter(ordered, config=_LAX)
+    for reading in (value, [value], _number(value)):
+        with suppress(ValidationError):
+            return adapter.validate_python(reading)
+    raise ValueError(" or ".join(_described(choice) for choice in choices if choice is not NoneType))
 
 
-def _number_if_scientific(value: Any) -> Any:
-    """YAML takes 1e-6, with no decimal point, for text."""
-    try:
-        return float(value) if isinstance(value, str) and "e-" in value.lower() else value
-    except ValueError:
-        return value
+def _number(value: Any) -> Any:
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
 
 
-def _convert_scalar(value: Any, kind: type) -> Any:
-    text = str(value).strip().lower()
-    if kind is bool:
-        if text not in BOOLEANS:
-            raise ValueError("true or false")
-        return BOOLEANS[text]
-    if kind in (int, float):
-        try:
-            number = float(text)
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number) or (kind is int and not number.is_integer()):
-            raise ValueError("a whole number" if kind is int else "a number")
-        return kind(number)
-    if kind is not str or not isinstance(value, str | int | float):
-        raise ValueError("text" if kind is str else f"a {kind.__name__}, which only Python can pass")
-    return str(value)
+def _described(kind: Any) -> str:
+    if get_origin(kind) is Literal or (isinstance(kind, type) and issubclass(kind, Enum)):
+        return f"one of {', '.join(map(str, get_args(kind) or [member.value for member in kind]))}"
+    return _NAMES.get(kind, "a mapping such as {key: value}" if kind is dict else "an object that only Python can pass")

@@ -11,8 +11,8 @@ import pytest
 from scl_hf.cli.main import main
 from scl_hf.report import plots
 from scl_hf.report.held_out import measure
-from scl_hf.report.identity import weight_files_hash
 from scl_hf.report.page import write_report
+from scl_hf.report.results import weight_files_hash
 from tests import tiny
 from tests.lm.evaluation import exams
 

@@ -9,7 +9,7 @@ import torch
 import yaml
 from torch import nn
 
-from scl_hf import SCLModel, SCLModelConfig, SCLTrainer, Task
+from scl_hf import Predictor, SCLModel, SCLModelConfig, SCLTrainer, Setup, Task
 from scl_hf.cli.main import main
 from scl_hf.core import CategoricalNoise, GaussianNoise, time_embedding
 from scl_hf.errors import InputError
@@ -79,23 +79,26 @@ def examples(count, seed, label=lambda x: (x >= 0).long()):
     return [{"x": x, "labels": label(x)} for x in torch.randn(count, 3, generator=torch.Generator().manual_seed(seed))]
 
 
-class SignsTask(Task):
-    def load_data(self, options, processor, args):
-        return examples(256, 0), examples(101, 1)
-
-    def load_model(self, options, args):
-        return Signs(SignsConfig())
-
-    def open_model(self, name):
-        return Signs.from_pretrained(name), None
-
+class SignsPredictor(Predictor):
     def predict_files(self, model, processor, inputs, output_dir, settings):
         for name in inputs:
             x = torch.tensor([json.loads(Path(name).read_text())])
             yield f"{settings.denoising_steps} {model(x=x).logits.argmax(1).tolist()}"
 
+
+class SignsTask(Task):
+    predictor = SignsPredictor()
+
+    def build(self, options, args):
+        return Setup(
+            load_model=lambda: Signs(SignsConfig()), train_dataset=examples(256, 0), eval_dataset=examples(101, 1)
+        )
+
+    def open_model(self, name):
+        return Signs.from_pretrained(name), None
+
     def metrics(self, totals):
-        return {"accuracy": (totals["correct"] / totals["items"]).item()} if "correct" in totals else {}
+        return {"accuracy": (totals["correct"] / totals["num_labels"]).item()} if "correct" in totals else {}
 
 
 @pytest.mark.parametrize("objective", ["scl", "supervised"])

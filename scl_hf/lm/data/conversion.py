@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from scl_hf.data import Row, TextOptions
+from scl_hf.data import Row
 from scl_hf.data.files import MAX_ROW_SIZE, too_large
 from scl_hf.lm.data.encoding import Encoder
 from scl_hf.lm.data.examples import IGNORE, Chat, Document, Example, Exchange
+from scl_hf.lm.data.options import TextOptions
 from scl_hf.lm.data.rendering import Renderer
 from scl_hf.lm.data.report import CUT, EMPTY, NOTHING, PROMPT_TOO_LONG, SPLIT, Report
 from scl_hf.lm.data.shapes import Recognizer, located

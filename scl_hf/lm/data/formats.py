@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from scl_hf.data import TextOptions, as_rows
+from scl_hf.data import as_rows
 from scl_hf.data.files import checked, open_text
 from scl_hf.errors import InputError
 from scl_hf.lm.data import templates
@@ -13,6 +13,7 @@ from scl_hf.lm.data.dialect import Dialect
 from scl_hf.lm.data.encoding import Encoder
 from scl_hf.lm.data.examples import Chat, Message
 from scl_hf.lm.data.messages import read_messages
+from scl_hf.lm.data.options import TextOptions
 from scl_hf.lm.data.rendering import Renderer, added_bos
 from scl_hf.lm.data.shapes import Recognizer, located
 

@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from scl_hf.data import Row, Rows, Stream, Table, TextOptions, as_rows
+from scl_hf.data import Row, Rows, Stream, Table, as_rows
 from scl_hf.data.cache import cached, code_version
 from scl_hf.data.hashing import hash_bytes
 from scl_hf.errors import InputError
 from scl_hf.lm.data.conversion import Converter, batches
 from scl_hf.lm.data.examples import Document
 from scl_hf.lm.data.formats import HEAD_ROWS, choose_format
+from scl_hf.lm.data.options import TextOptions
 from scl_hf.lm.data.packing import packed
 from scl_hf.lm.data.report import PROMPT_TOO_LONG, Report
 from scl_hf.lm.data.token_rows import is_prepared

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from scl_hf.data import Rows, Stream, TextOptions, as_rows
+from scl_hf.data import Rows, Stream, as_rows
 from scl_hf.lm.data import templates
 from scl_hf.lm.data.conversion import Converter
 from scl_hf.lm.data.examples import IGNORE, Document
 from scl_hf.lm.data.formats import HEAD_ROWS, choose_format
+from scl_hf.lm.data.options import TextOptions
 from scl_hf.lm.data.preparation import prepare
 from scl_hf.lm.data.report import Report
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from scl_hf.data import Row, TextOptions
+from scl_hf.data import Row
 from scl_hf.errors import InputError
 from scl_hf.lm.data.cells import as_list, as_object, as_text, is_missing
 from scl_hf.lm.data.examples import Chat, Document, Example
 from scl_hf.lm.data.messages import read_messages, read_tools
+from scl_hf.lm.data.options import TextOptions
 from scl_hf.lm.data.token_rows import TOKEN_COLUMNS, read_tokens
 
 Values = dict[str, Any]

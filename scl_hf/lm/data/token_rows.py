@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from scl_hf.data import TextOptions
 from scl_hf.errors import InputError
 from scl_hf.lm.data.cells import as_list, is_missing
 from scl_hf.lm.data.examples import IGNORE, Document
+from scl_hf.lm.data.options import TextOptions
 
 TOKEN_COLUMNS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids", "seq_lengths")
 

@@ -16,11 +16,11 @@ except ImportError:
 from scl_hf.lm.evaluation.catalog import load_tasks, seed_as_stock, shown_name
 from scl_hf.lm.evaluation.chatter import without_chatter
 from scl_hf.lm.evaluation.collection import collect
+from scl_hf.lm.evaluation.identity import model_hash
 from scl_hf.lm.evaluation.models import open_model
 from scl_hf.lm.evaluation.options import EvaluationOptions
 from scl_hf.lm.evaluation.ranks import CachedRank, join_processes
-from scl_hf.report.identity import model_hash, weight_files_hash
-from scl_hf.report.results import Provenance, Result, make_output_dir
+from scl_hf.report.results import Provenance, Result, make_output_dir, weight_files_hash
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.paths import without_home
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from scl_hf.data.options import option
 from scl_hf.errors import InputError
+from scl_hf.report.scoring import Scores, ScoringOptions
 from scl_hf.tasks.mis.batch import Example, GraphBatch, as_graph, batches, collate
 from scl_hf.tasks.mis.graph import Graph
 from scl_hf.tasks.mis.model import CHAINS, SCLForIndependentSet, set_totals
 from scl_hf.tasks.mis.solvers import kamis, minimum_degree
-from scl_hf.training.task import Scores, ScoringOptions
 
 
 @dataclass(kw_only=True)

@@ -1,25 +1,20 @@
 """The N-body task, for the trainer and the commands."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 
-from scl_hf.data.locations import Location, find_splits
 from scl_hf.data.options import option
-from scl_hf.data.outputs import output_paths
 from scl_hf.errors import InputError
+from scl_hf.report.scoring import SplitScorer
 from scl_hf.tasks.nbody.data import BENCHMARK, ParticleOptions, load_systems
 from scl_hf.tasks.nbody.model import SCLForNBody
-from scl_hf.tasks.nbody.systems import Systems, collate, largest_batch
-from scl_hf.tasks.nbody.tables import read_particles, write_positions
+from scl_hf.tasks.nbody.prediction import NBodyPredictor
+from scl_hf.tasks.nbody.systems import Systems, collate
 from scl_hf.training.building import ModelOptions, build_model
-from scl_hf.training.task import PredictionOptions, Task
+from scl_hf.training.task import Setup, Task
 
 USAGE = """import torch
 from transformers import AutoModel
@@ -38,36 +33,32 @@ class NBodyOptions(ParticleOptions, ModelOptions):
     huber_delta: float | None = option(None, "Errors beyond this distance count linearly. Unset: the squared error.")
 
 
-@dataclass(kw_only=True)
-class NBodyPredictionOptions(PredictionOptions):
-    draw: bool = option(False, "Also draw the first systems of each file.")
+class NBodyScorer(SplitScorer):
+    def load_examples(self, task: Task, model: Any, processor: Any, options: Any, args: Any, settings: Any) -> Any:
+        return load_systems(options, settings.split, limit=settings.limit)[0]
 
 
 class NBodyTask(Task):
     options = NBodyOptions
-    prediction_options = NBodyPredictionOptions
+    scorer = NBodyScorer()
+    predictor = NBodyPredictor()
 
-    def load_data(self, options: NBodyOptions, processor: None, args: Any) -> tuple[Systems, Systems]:
+    def build(self, options: NBodyOptions, args: Any) -> Setup:
         train, held_out = load_systems(options, "train", "validation")
-        return train, held_out
-
-    def load_test_data(self, options: NBodyOptions, processor: None, args: Any, settings: Any) -> Systems:
-        return load_systems(options, settings.split, limit=settings.limit)[0]
-
-    def load_model(self, options: NBodyOptions, args: Any) -> SCLForNBody:
         units: dict[str, Any] | None = {} if options.dataset_name == BENCHMARK else None
-        model: SCLForNBody = build_model(SCLForNBody, options, ("network", "hidden_size", "num_layers"), units=units)
-        return model
+        return Setup(
+            load_model=lambda: build_model(SCLForNBody, options, ("network", "hidden_size", "num_layers"), units=units),
+            train_dataset=train,
+            eval_dataset=held_out,
+            fingerprint=Systems.fingerprint,
+        )
 
-    def fingerprint(self, dataset: Systems) -> str:
-        return dataset.fingerprint()
-
-    def adopt(self, model: Any, processor: Any, train: Any, args: Any, *, adapter: bool) -> tuple[Any, Any, list[str]]:
+    def prepare_model(self, model: Any, processor: Any, train: Any, args: Any, peft_config: Any) -> tuple[Any, Any]:
         if model.config.units is None and train is not None:
-            model.config.units = asdict(self.prepare(train, processor, args, "train").units())
-        return model, processor, []
+            model.config.units = asdict(self.prepare(train, model, processor, args, "train").units())
+        return super().prepare_model(model, processor, train, args, peft_config)
 
-    def prepare(self, dataset: Any, processor: None, args: Any, split: str) -> Systems:
+    def prepare(self, dataset: Any, model: Any, processor: None, args: Any, split: str) -> Systems:
         systems = dataset if isinstance(dataset, Systems) else Systems.of_examples(dataset)
         if split != "test" and not systems.labelled:
             raise InputError(f"The {split} systems need labels: the later positions, [particles, 3].")
@@ -80,40 +71,7 @@ class NBodyTask(Task):
 
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         errors = {"mse": "squared_error", "mae": "absolute_error"}
-        return {name: float(totals[key] / totals["items"]) for name, key in errors.items() if key in totals}
-
-    def predict_files(
-        self, model: Any, processor: None, inputs: Sequence[str], output_dir: Path, settings: Any
-    ) -> Iterator[str]:
-        tables = []
-        for name in inputs:
-            sources = [source for split in find_splits(Location(path=name), False).values() for source in split()]
-            try:
-                tables.append(read_particles(chain.from_iterable(sources), targets=None))
-            except InputError as error:
-                raise InputError(str(error) if name in str(error) else f"{name}: {error}") from None
-        paths = output_paths(inputs, output_dir, [".predicted.csv", ".predicted.png"])
-        for table, (text, picture) in zip(tables, paths, strict=True):
-            systems = table.systems
-            positions = predict_positions(model, systems, settings.denoising_steps)
-            write_positions(text, table, positions.numpy())
-            if settings.draw:
-                from scl_hf.tasks.nbody.plot import draw_systems
-
-                draw_systems(list(systems), positions.split(systems.sizes.tolist())).savefig(picture, dpi=110)
-            yield f"{text}: {len(positions):,} particles in {len(systems):,} system{'s' * (len(systems) > 1)}"
+        return {name: float(totals[key] / totals["num_labels"]) for name, key in errors.items() if key in totals}
 
     def card(self, model: Any, repo_id: str) -> tuple[dict[str, Any], str]:
         return {"pipeline_tag": "graph-ml"}, USAGE.format(repo_id=repo_id)
-
-
-@torch.no_grad()
-def predict_positions(model: SCLForNBody, systems: Systems, steps: int | None = None) -> Tensor:
-    """[particles, 3], in the order of `systems`."""
-    positions = torch.empty(len(systems.table), 3)
-    for size in systems.sizes.unique().tolist():  # so that nothing is padded
-        for chosen in (systems.sizes == size).nonzero()[:, 0].split(1 + largest_batch(size) // 32):
-            batch = send_to_device(systems.padded(chosen) | {"labels": None}, model.device)
-            predicted = model(**batch, denoising_steps=steps).logits
-            positions[systems.starts[chosen, None] + torch.arange(size)] = predicted.cpu()
-    return positions

@@ -1,26 +1,24 @@
 """The segmentation task, for the trainer and the commands."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from scl_hf.data.hashing import hash_values
-from scl_hf.data.images import check_photos, image_files, open_photo
 from scl_hf.data.options import option
-from scl_hf.data.outputs import output_paths
 from scl_hf.errors import InputError, require
-from scl_hf.tasks.segmentation.config import MULTIPLE, SegmentationConfig
+from scl_hf.report.scoring import Scores, ScoringOptions, SplitScorer, each_number_of_steps
 from scl_hf.tasks.segmentation.data import PairOptions, check_names, find_classes, pair_splits
 from scl_hf.tasks.segmentation.metrics import class_ious, overall
 from scl_hf.tasks.segmentation.model import SCLForSemanticSegmentation
 from scl_hf.tasks.segmentation.pairs import Pairs, as_pairs
+from scl_hf.tasks.segmentation.prediction import MaskPredictor, set_test_sides
 from scl_hf.tasks.segmentation.samples import AugmentedSamples, Samples, collate
 from scl_hf.training.building import ModelOptions, build_model
-from scl_hf.training.task import PredictionOptions, Scores, ScoringOptions, Task
+from scl_hf.training.task import Setup, Task
 
 ARCHITECTURE = ("encoder", "output_stride", "decoder", "hidden_size", "deep_supervision")
 USAGE = """from transformers import AutoModelForSemanticSegmentation
@@ -51,127 +49,88 @@ class SegmentationScoringOptions(ScoringOptions):
     test_sides: list[int] | None = option(None, "Shorter sides whose predictions are averaged. Unset: the model's.")
 
 
-@dataclass(kw_only=True)
-class SegmentationPredictionOptions(PredictionOptions):
-    test_sides: list[int] | None = option(None, "Shorter sides whose predictions are averaged. Unset: the model's.")
-    show_steps: bool = option(False, "Also draw the prediction after each denoising step.")
+class MaskScorer(SplitScorer):
+    options: type = SegmentationScoringOptions
+
+    def load_examples(self, task: Task, model: Any, processor: Any, options: Any, args: Any, settings: Any) -> Any:
+        set_test_sides(model.config, settings.test_sides)
+        check_names(options, model.config.classes)
+        if options.unlabelled_index is not None:
+            model.config.unlabelled_index = options.unlabelled_index
+        return pair_splits(options).load(settings.split, settings.limit)
+
+    def score(self, trainer: Any, examples: Pairs, settings: Any) -> Scores:
+        """A column for each number of steps, since the classes make many rows."""
+        config, table = trainer.model.config, dict[str, dict[str, float]]()
+        for steps in each_number_of_steps(config, settings):
+            metrics = trainer.scores(examples)
+            ious = zip(config.classes.items(), class_ious(trainer.eval_meter.sums["confusion"]).tolist(), strict=True)
+            metrics |= {f"IoU {value} {name}": iou for (value, name), iou in ious if not np.isnan(iou)}
+            for name, score in metrics.items():
+                table.setdefault(name, {})[steps] = score
+        return table
 
 
 class SegmentationTask(Task):
     """The data decides a new model's classes, and the model then decides how masks are read."""
 
     options = SegmentationOptions
-    scoring_options = SegmentationScoringOptions
-    prediction_options = SegmentationPredictionOptions
+    scorer = MaskScorer()
+    predictor = MaskPredictor()
 
-    config: SegmentationConfig
-    from_data: dict[str, Any]
-    by_class = False
-
-    def load_data(self, options: SegmentationOptions, processor: None, args: Any) -> tuple[Pairs, Pairs]:
-        require("timm", "vision")
-        train, held_out = map(pair_splits(options).load, ("train", "validation"))
-        classes, unlabelled = find_classes(options, train, held_out)
-        self.from_data = {"classes": classes, "unlabelled_index": unlabelled}
-        if options.class_balance:
-            pixels = train.pixels()
-            counts = np.array([max(1, pixels[value]) for value in sorted(classes)], dtype=float)
-            weights = counts**-options.class_balance
-            self.from_data["class_weights"] = (weights / np.average(weights, weights=counts)).tolist()
-        return train, held_out
-
-    def open_model(self, name: str) -> tuple[Any, None]:
-        model, _ = super().open_model(name)
-        self.config = model.config
-        return model, None
-
-    def load_test_data(self, options: SegmentationOptions, processor: None, args: Any, settings: Any) -> Pairs:
-        _set_sides(self.config, settings.test_sides)
-        check_names(options, self.config.classes)
-        if options.unlabelled_index is not None:
-            self.config.unlabelled_index = options.unlabelled_index
-        return pair_splits(options).load(settings.split, settings.limit)
+    def build(self, options: SegmentationOptions, args: Any) -> Setup:
+        train, held_out, from_data = _load_data(options)
+        return Setup(
+            load_model=lambda: _load_model(options, from_data),
+            train_dataset=train,
+            eval_dataset=held_out,
+            fingerprint=lambda pairs: hash_values([facts.hash for facts in pairs.facts]),
+        )
 
     def preview(self, options: SegmentationOptions, args: Any) -> str:
-        train, held_out = self.load_data(options, None, args)
-        pixels, unlabelled = train.pixels(), self.from_data["unlabelled_index"]
-        names = self.from_data["classes"] | {unlabelled: "(unlabelled)"}
+        train, held_out, from_data = _load_data(options)
+        pixels, names = train.pixels(), from_data["classes"] | {from_data["unlabelled_index"]: "(unlabelled)"}
         shares = [f"{value:>5} {pixels[value] / pixels.total():7.2%} {name!r}" for value, name in names.items()]
         return "\n".join([f"{len(train):,} pairs to train on and {len(held_out):,} held out. Mask values:", *shares])
 
-    def load_model(self, options: SegmentationOptions, args: Any) -> SCLForSemanticSegmentation:
-        model: SCLForSemanticSegmentation = build_model(
-            SCLForSemanticSegmentation, options, ARCHITECTURE, **self.from_data
-        )
-        if model.config.classes != self.from_data["classes"]:
-            raise InputError(f"{options.model_name_or_path} has other classes than the data. Train a new model.")
-        self.config = model.config
-        self.config.class_weights = self.from_data.get("class_weights")
-        return model.with_pretrained_encoder() if options.pretrained and not options.model_name_or_path else model
-
-    def fingerprint(self, dataset: Pairs) -> str:
-        return hash_values([facts.hash for facts in dataset.facts])
-
-    def adopt(self, model: Any, processor: Any, train: Any, args: Any, *, adapter: bool) -> tuple[Any, Any, list[str]]:
-        self.config = model.config
-        return model, processor, []
-
-    def prepare(self, dataset: Any, processor: None, args: Any, split: str) -> Samples:
+    def prepare(self, dataset: Any, model: Any, processor: None, args: Any, split: str) -> Samples:
         if isinstance(dataset, Samples):
             return dataset
         pairs = as_pairs(dataset)
         if split == "train":
-            return AugmentedSamples(pairs, self.config, args.seed)
+            return AugmentedSamples(pairs, model.config, args.seed)
         if len({facts.size for facts in pairs.facts}) > 1:
             # Padding would change the predictions, and those of unequal sizes cannot be joined.
             args.per_device_eval_batch_size, args.eval_do_concat_batches = 1, False
-        return Samples(pairs, self.config)
+        return Samples(pairs, model.config)
 
     def collator(self, processor: None) -> Callable[[list[Any]], Any]:
         return collate
 
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
-        if "confusion" not in totals:
-            return {}
-        ious = zip(self.config.classes.items(), class_ious(totals["confusion"]).tolist(), strict=True)
-        each = {f"IoU {value} {name}": iou for (value, name), iou in ious if self.by_class and not np.isnan(iou)}
-        return overall(totals["confusion"]) | each
-
-    def score(self, trainer: Any, examples: Pairs, settings: Any) -> Scores:
-        """A column for each number of steps, since the classes make many rows."""
-        self.by_class, table = True, dict[str, dict[str, float]]()
-        for steps, metrics in super().score(trainer, examples, settings).items():
-            for name, value in metrics.items():
-                table.setdefault(name, {})[steps] = value
-        self.by_class = False
-        return table
-
-    def predict_files(
-        self, model: Any, processor: None, inputs: Sequence[str], output_dir: Path, settings: Any
-    ) -> Iterator[str]:
-        from scl_hf.tasks.segmentation.plot import draw_overlays, mask_image
-
-        endings, classes = (".predicted.png", ".overlay.png", ".steps.png"), model.config.classes
-        named = {Path(name) for name in inputs}
-        files = [path for path in image_files(inputs) if path in named or not path.name.endswith(endings)]
-        if not files:
-            raise InputError(f"There are only earlier predictions in {', '.join(inputs)}. Give photos.")
-        check_photos(files)
-        _set_sides(model.config, settings.test_sides)
-        for path, (mask, overlay, steps) in zip(files, output_paths(files, output_dir, endings), strict=True):
-            photo = open_photo(path)
-            masks = list(model.segment_steps(photo, settings.denoising_steps, last=not settings.show_steps))
-            mask_image(masks[-1], classes).save(mask)
-            draw_overlays(photo, {"": masks[-1]}, classes).savefig(overlay, pil_kwargs={"compress_level": 1})
-            if settings.show_steps:
-                draw_overlays(photo, {f"step {n}": each for n, each in enumerate(masks, 1)}, classes).savefig(steps)
-            yield str(mask)
+        return overall(totals["confusion"]) if "confusion" in totals else {}
 
     def card(self, model: Any, repo_id: str) -> tuple[dict[str, Any], str]:
         return {"pipeline_tag": "image-segmentation"}, USAGE.format(repo_id=repo_id)
 
 
-def _set_sides(config: SegmentationConfig, sides: list[int] | None) -> None:
-    if sides and min(sides) < MULTIPLE:
-        raise InputError(f"--test_sides must be {MULTIPLE} pixels or more.")
-    config.test_sides = sides or config.test_sides
+def _load_data(options: SegmentationOptions) -> tuple[Pairs, Pairs, dict[str, Any]]:
+    """The pairs to train and to evaluate on, and the keys of the config that they decide."""
+    require("timm", "vision")
+    train, held_out = map(pair_splits(options).load, ("train", "validation"))
+    classes, unlabelled = find_classes(options, train, held_out)
+    from_data: dict[str, Any] = {"classes": classes, "unlabelled_index": unlabelled}
+    if options.class_balance:
+        pixels = train.pixels()
+        counts = np.array([max(1, pixels[value]) for value in sorted(classes)], dtype=float)
+        weights = counts**-options.class_balance
+        from_data["class_weights"] = (weights / np.average(weights, weights=counts)).tolist()
+    return train, held_out, from_data
+
+
+def _load_model(options: SegmentationOptions, from_data: dict[str, Any]) -> SCLForSemanticSegmentation:
+    model: SCLForSemanticSegmentation = build_model(SCLForSemanticSegmentation, options, ARCHITECTURE, **from_data)
+    if model.config.classes != from_data["classes"]:
+        raise InputError(f"{options.model_name_or_path} has other classes than the data. Train a new model.")
+    model.config.class_weights = from_data.get("class_weights")
+    return model.with_pretrained_encoder() if options.pretrained and not options.model_name_or_path else model

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from scl_hf.data.options import option
 from scl_hf.errors import InputError
-from scl_hf.training.arguments import SCLTrainingArguments
-from scl_hf.training.config import settings_of
+from scl_hf.training.arguments import BaseTrainingArguments
 
 SELECTIONS = ("time_consistency", "confidence", "uniform")
 _SHARES = ("first_share", "last_share", "max_confidence", "tracker_rate", "teacher_rate")
@@ -16,7 +15,7 @@ SETTINGS = (*_SWITCHES, *_SHARES, *_POSITIVE, *_NOT_NEGATIVE, "augmentation_stre
 
 
 @dataclass
-class TCSSLTrainingArguments(SCLTrainingArguments):
+class TCSSLTrainingArguments(BaseTrainingArguments):
     """`TrainingArguments` with the settings of TC-SSL. An epoch is one round of selection and training."""
 
     objective: str | None = option(None, "supervised trains on the labelled images only.")
@@ -59,9 +58,6 @@ class TCSSLTrainingArguments(SCLTrainingArguments):
             for name in names:
                 if not valid(value := getattr(self, name)):
                     raise InputError(f"{name} must be {expected}, not {value!r}.")
-        foreign = settings_of(self).keys() - {"objective", "consistency_weight"}
-        if foreign or self.head_learning_rate is not None:
-            raise InputError(f"{min(foreign, default='head_learning_rate')} is for SCL, not TC-SSL. Remove it.")
         super().__post_init__()
         if self.deepspeed_plugin or self.fsdp:
             raise InputError("TC-SSL keeps a whole teacher on each device, so it runs with DDP, not ZeRO or FSDP.")

@@ -1,6 +1,7 @@
 """How good the selection is, for the log. Only this module reads hidden labels, and nothing reads what it returns."""
 
 import torch
+from scipy.stats import mannwhitneyu
 from torch import Tensor
 
 from scl_hf.tasks.tcssl.tracker import TimeConsistencyTracker
@@ -12,9 +13,7 @@ GROUPS = ("most_consistent", "least_consistent", "most_confident", "least_confid
 
 def auroc(scores: Tensor, right: Tensor) -> float:
     """The chance that a right one scores above a wrong one, ties counting half."""
-    wrong, good = scores[~right].sort().values, scores[right]
-    below = torch.searchsorted(wrong, good) + torch.searchsorted(wrong, good, right=True)
-    return below.sum().item() / (2 * len(wrong) * len(good))
+    return float(mannwhitneyu(scores[right], scores[~right]).statistic) / int(right.sum() * (~right).sum())
 
 
 def selection_quality(tracker: TimeConsistencyTracker, selected: Tensor, truth: Tensor) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,21 @@ from accelerate.utils import broadcast
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils.data import DataLoader, Subset
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from scl_hf.errors import InputError
-from scl_hf.tasks.tcssl.arguments import TCSSLTrainingArguments
+from scl_hf.tasks.tcssl.arguments import SETTINGS, TCSSLTrainingArguments
 from scl_hf.tasks.tcssl.collator import TCSSLDataCollator
 from scl_hf.tasks.tcssl.losses import LOGGED, losses
 from scl_hf.tasks.tcssl.pictures import Examples, Pictures
 from scl_hf.tasks.tcssl.quality import persistence, pick_groups, selection_quality
 from scl_hf.tasks.tcssl.sampler import TimeConsistencySampler
-from scl_hf.tasks.tcssl.task import TCSSLTask
 from scl_hf.tasks.tcssl.tracker import TimeConsistencyTracker
-from scl_hf.training.trainer import SCLTrainer
+from scl_hf.training.base import TaskTrainer
+from scl_hf.training.registry import get_task
 
 FORMAT_VERSION = 1
 STATE = "tcssl.safetensors"
@@ -42,10 +45,10 @@ class Teacher(TrainerCallback):
     @torch.no_grad()
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         rate = max(self.rate, 1 / state.global_step)  # at first, the plain mean
-        torch._foreach_lerp_(self.own, self.followed, rate)
+        get_ema_multi_avg_fn(1 - rate)(self.own, self.followed, None)
 
 
-class TCSSLTrainer(SCLTrainer):
+class TCSSLTrainer(TaskTrainer):
     """Trains an `AutoModelForImageClassification` on few labelled and many unlabelled pictures.
 
     Args:
@@ -72,7 +75,7 @@ class TCSSLTrainer(SCLTrainer):
     ) -> None:
         if processing_class is None:
             raise InputError("Pass the model's image processor as processing_class.")
-        if kwargs.get("peft_config") is not None:
+        if kwargs.pop("peft_config", None) is not None:
             raise InputError("TC-SSL trains a whole, ordinary classifier. Leave out the PEFT settings.")
         if unlabelled_dataset is not None:
             given = Pictures.of_rows(train_dataset, processing_class)
@@ -85,13 +88,16 @@ class TCSSLTrainer(SCLTrainer):
             train_dataset,
             eval_dataset,
             processing_class,
-            task=task or TCSSLTask(),
+            peft_config=None,
+            task=task or get_task("tcssl"),
             **kwargs,
         )
         args, self.model_accepts_loss_kwargs = self.args, False  # the losses are means over equal batches
         self.data_collator = data_collator or TCSSLDataCollator(
             processing_class, args.mixup_alpha, args.augmentation_strength, args.flip
         )
+        if args.torch_compile:
+            self.model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         if self.train_dataset is None:
             return
         examples = self.train_dataset
@@ -105,13 +111,19 @@ class TCSSLTrainer(SCLTrainer):
         self._groups, self._scoring_seconds = torch.zeros(0, 2, 0, dtype=torch.long), 0.0
         return super().train(*args, **kwargs)
 
-    def _compile(self, **options: Any) -> None:
-        self.model.compile(**options)
+    def method(self) -> tuple[str, str]:
+        return super().method() if self.args.objective else ("tc-ssl", "time-consistent self-supervision")
 
-    def create_optimizer(self, model: nn.Module | None = None) -> Any:
-        return Trainer.create_optimizer(self, model)
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self.args, name) for name in ("objective", *SETTINGS)}
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> TimeConsistencySampler:
+    @staticmethod
+    def held_out_outputs(model: Any, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        logits, labels = model(pixel_values=batch["pixel_values"]).logits.float(), batch["labels"]
+        losses, right = cross_entropy(logits, labels, reduction="none"), (logits.argmax(1) == labels).long()
+        return {"logits": logits, "totals": {"label_loss": losses, "num_labels": (labels >= 0).long(), "right": right}}
+
+    def train_sampler(self) -> TimeConsistencySampler:
         return self.sampler
 
     def begin_epoch(self, epoch: int) -> None:
@@ -128,7 +140,7 @@ class TCSSLTrainer(SCLTrainer):
     @torch.no_grad()
     def _unlabelled_logits(self) -> Tensor:
         """Each rank predicts its share, and all get the whole."""
-        self._share_batch_statistics()
+        self.share_batch_statistics()
         broadcast(list(self.teacher.model.buffers()))
         examples, args = self.train_dataset, self.args
         share = -(-examples.unlabelled // args.world_size)
@@ -138,7 +150,7 @@ class TCSSLTrainer(SCLTrainer):
         # A loader draws a seed. From the global generator, that would set a resumed run apart.
         loader = DataLoader(mine, size, collate_fn=self.data_collator, generator=torch.Generator())
         self.model.eval()
-        logits = [self.model(pixel_values=self._prepare_input(batch["pixel_values"])).logits for batch in loader]
+        logits = [self.model(pixel_values=batch["pixel_values"].to(args.device)).logits for batch in loader]
         gathered: Tensor = self.accelerator.gather(torch.cat(logits))
         return gathered[: examples.unlabelled].cpu()
 
@@ -153,8 +165,8 @@ class TCSSLTrainer(SCLTrainer):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         if not model.training:
-            outputs = self.task.outputs(model, inputs)
-            self._eval_meter.add(self.accelerator.gather_for_metrics(outputs["totals"]))
+            outputs = self.held_out_outputs(model, inputs)
+            self.eval_meter.add(self.accelerator.gather_for_metrics(outputs["totals"]))
             loss = outputs["totals"]["label_loss"].mean()
             return (loss, {"logits": outputs["logits"]}) if return_outputs else loss
         logits, weak = model(pixel_values=inputs["pixel_values"]).logits.float(), inputs["teacher_pixel_values"]
@@ -162,29 +174,25 @@ class TCSSLTrainer(SCLTrainer):
             guesses = self.teacher.model(pixel_values=weak).logits.float() if len(weak) else logits[:0]
         terms = losses(logits, guesses, inputs["labels"], inputs["partners"], inputs["weights"], self.args)
         loss = terms.total(self.args)
-        self._require_finite("loss", loss.item())
-        counts = {"items": logits.new_ones(1), "examples": logits.new_full((1,), len(logits))}
-        self._meter.add(counts | {name: value[None] for name, value in zip(LOGGED, terms, strict=True)})
+        self.require_finite("loss", loss.item())
+        counts = {"num_labels": logits.new_ones(1), "examples": logits.new_full((1,), len(logits))}
+        self.meter.add(counts | {name: value[None] for name, value in zip(LOGGED, terms, strict=True)})
         return loss
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
+    def save_method_state(self, folder: Path) -> None:
         if self.args.should_save:
             teacher = {f"teacher.{name}": value for name, value in self.teacher.model.state_dict().items()}
             state = self.tracker.state_dict() | teacher | {"selected": self.sampler.selected, "groups": self._groups}
             copies = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
-            save_file(copies, Path(output_dir, STATE), {"format_version": str(FORMAT_VERSION)})
+            save_file(copies, folder / STATE, {"format_version": str(FORMAT_VERSION)})
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is None:
-            return
-        with safe_open(Path(checkpoint, STATE), "pt") as file:
+    def load_method_state(self, folder: Path) -> None:
+        with safe_open(folder / STATE, "pt") as file:
             if int(file.metadata()["format_version"]) > FORMAT_VERSION:
-                raise InputError(f"{checkpoint} was written by a newer scl-hf. Upgrade scl-hf.")
-        state = load_file(Path(checkpoint, STATE))
+                raise InputError(f"{folder} was written by a newer scl-hf. Upgrade scl-hf.")
+        state = load_file(folder / STATE)
         if len(state["consistency"]) != self.train_dataset.unlabelled:
-            raise InputError(f"{checkpoint} was trained with another number of unlabelled images. Give the same data.")
+            raise InputError(f"{folder} was trained with another number of unlabelled images. Give the same data.")
         self.tracker.load_state_dict(state)
         self.teacher.model.load_state_dict({name: state[f"teacher.{name}"] for name in self.teacher.model.state_dict()})
         self._groups = state["groups"]

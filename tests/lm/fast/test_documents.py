@@ -105,7 +105,7 @@ def test_documents_stay_apart_in_bf16(architecture):
 
 def test_a_documents_first_token_is_not_predicted_from_the_document_before():
     totals = tiny.model()(input_ids=IDS, position_ids=POSITIONS, labels=IDS, loss_only=True).totals
-    assert totals["items"].tolist() == [10 + 0 + 7]
+    assert totals["num_labels"].tolist() == [10 + 0 + 7]
 
 
 def test_no_layer_sees_padding_and_only_labelled_positions_are_projected():

@@ -177,7 +177,7 @@ def test_precision_and_recall_count_only_images_whose_label_is_known():
 
 @pytest.mark.parametrize(
     "keys",
-    [{"per_device_train_batch_size": 3}, {"selection": "best"}, {"first_share": 0}, {"hint_dropout": 0.5}],
+    [{"per_device_train_batch_size": 3}, {"selection": "best"}, {"first_share": 0}, {"tracker_rate": 2}],
     ids=str,
 )
 def test_a_bad_argument_is_named(keys):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from tabulate import tabulate
+
 
 def printable(text: object) -> str:
     """One line, with control characters spelled out, so that a terminal obeys none."""
@@ -10,7 +12,5 @@ def printable(text: object) -> str:
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     """A Markdown table whose columns line up."""
-    cells = [[printable(cell).replace("|", r"\|") for cell in row] for row in [header, *rows]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+    names, *cells = ([printable(cell).replace("|", r"\|") for cell in row] for row in [header, *rows])
+    return tabulate(cells, names, tablefmt="github", disable_numparse=True)

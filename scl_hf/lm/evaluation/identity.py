@@ -1,12 +1,11 @@
-"""Hashes that tell one model from another, whatever their names."""
+"""A hash that tells one language model from another, whatever their names."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from scl_hf.data.hashing import hash_bytes, hash_file, hash_values
+from scl_hf.data.hashing import hash_bytes, hash_values
 
 _OF_THE_PLACE = {"_commit_hash", "_name_or_path", "backbone_name", "base_model_name_or_path", "transformers_version"}
 
@@ -29,12 +28,6 @@ def model_hash(model: Any, tokenizer: Any, denoising_steps: int) -> str:
         tokenizer.model_max_length,
         denoising_steps,
     )
-
-
-def weight_files_hash(folder: Path) -> str | None:
-    """Shows, without loading a model, whether its folder has been trained again."""
-    files = sorted(folder.glob("*.safetensors"))
-    return hash_values([hash_file(str(path)) for path in files]) if files else None
 
 
 def _canonical(value: Any) -> Any:
