@@ -1,6 +1,6 @@
 """How a finished run's head responds to true hints and to more denoising steps, on the run's held-out rows.
 
-python benchmarks/hints.py RUN
+python -m benchmarks.hints RUN
 """
 
 import sys

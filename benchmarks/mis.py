@@ -5,9 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 
 import networkx
-from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from matplotlib.figure import Figure
 
+from benchmarks.arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from scl_hf import SCLForIndependentSet
 from scl_hf.report.scoring import Scores
 from scl_hf.tasks.mis import Graph

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import numpy as np
-from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 
+from benchmarks.arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from scl_hf import SCLForNBody
 from scl_hf.tasks.nbody.data import ParticleOptions, load_systems
 from scl_hf.tasks.nbody.plot import MOST_SYSTEMS, draw_systems

@@ -1,6 +1,6 @@
 """Time and peak memory of going from a JSON Lines file to tokens and labels, beside TRL's SFTTrainer.
 
-    python benchmarks/preparation.py [--rows 50000] [--large_rows 500000] [--data FILE ...]
+    python -m benchmarks.preparation [--rows 50000] [--large_rows 500000] [--data FILE ...]
 
 The rows are Alpaca files, repeated and written as chats. Each measurement has a process and an empty cache of its own.
 Imports and loading the tokenizer are not timed; the memory that they take is shown apart.
@@ -8,18 +8,16 @@ Imports and loading the tokenizer are not timed; the memory that they take is sh
 
 import argparse
 import json
-import multiprocessing
 import os
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
+
+from benchmarks.measuring import alone, peak_mib, show
 
 MAX_LENGTH = 1024
 
@@ -64,21 +62,15 @@ def trl(path: str, tokenizer: Any, **options: Any) -> Preparation:
     return prepare
 
 
-def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
 def measure(set_up: Callable[[str, Any], Preparation], path: str, model: str) -> list[str]:
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ |= {"HF_DATASETS_CACHE": cache, "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-        import datasets  # noqa: F401
-        from transformers import AutoTokenizer
+    import datasets  # noqa: F401
+    from transformers import AutoTokenizer
 
-        prepare = set_up(path, AutoTokenizer.from_pretrained(model))
-        before, start = peak_mib(), time.perf_counter()
-        dataset = prepare()
-        seconds, peak = time.perf_counter() - start, peak_mib()
-        tokens = sum(len(ids) for batch in dataset.iter(1000) for ids in batch["input_ids"])
+    prepare = set_up(path, AutoTokenizer.from_pretrained(model))
+    before, start = peak_mib(), time.perf_counter()
+    dataset = prepare()
+    seconds, peak = time.perf_counter() - start, peak_mib()
+    tokens = sum(len(ids) for batch in dataset.iter(1000) for ids in batch["input_ids"])
     return [f"{tokens:,}", f"{seconds:.1f}", f"{len(dataset) / seconds:,.0f}", f"{before:,.0f}", f"{peak:,.0f}"]
 
 
@@ -99,16 +91,14 @@ def main() -> None:
         ("TRL, no mask (its default)", trl, args.rows),
         ("scl-hf", ours, args.large_rows),
     ]
-    lines = ["| preparation | rows | tokens | seconds | rows/s | MiB after imports | peak MiB |", "|---" * 7 + "|"]
-    with tempfile.TemporaryDirectory() as folder:
-        for name, set_up, count in runs:
+    rows = []
+    for name, set_up, count in runs:
+        with tempfile.TemporaryDirectory() as folder:
             if count:
-                path = Path(folder, "chats.jsonl")
-                write_chats(path, sources, count)
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    figures = pool.submit(measure, set_up, str(path), args.model).result()
-                lines.append(f"| {name} | {count:,} | {' | '.join(figures)} |")
-    print("\n".join(lines))
+                os.environ |= {"HF_DATASETS_CACHE": f"{folder}/cache", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+                write_chats(path := Path(folder, "chats.jsonl"), sources, count)
+                rows.append((name, f"{count:,}", *alone(measure, set_up, str(path), args.model)))
+    show("Preparing data", ("", "rows", "tokens", "seconds", "rows/s", "MiB after imports", "peak MiB"), rows)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """The CamVid study: SCL and its supervised control on the test split. `--speed` times their steps instead."""
 
 import os
-import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
-from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from PIL import Image
 
+from benchmarks.arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
+from benchmarks.measuring import in_turns
 from scl_hf import SCLForSemanticSegmentation, SCLTrainer
 from scl_hf.tasks.segmentation.data import PairOptions, pair_splits
 from scl_hf.tasks.segmentation.plot import draw_overlays
@@ -25,17 +25,6 @@ REPEATS = 12
 
 def tested(folder: Path) -> dict[str, dict[str, float]]:
     return scores(folder, "test", "--denoising_steps", "1", "5")
-
-
-def medians(*calls: Callable[[], object]) -> list[float]:
-    """Taken in turns, after two rounds of warm-up."""
-    seconds: list[list[float]] = [[] for _ in calls]
-    for _ in range(2 + REPEATS):
-        for call, taken in zip(calls, seconds, strict=True):
-            start = time.perf_counter()
-            call()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[2:]) for taken in seconds]
 
 
 def step_of(objective: str, folder: Path) -> Callable[[], None]:
@@ -58,8 +47,8 @@ def speed(folder: Path) -> None:
     model = SCLForSemanticSegmentation.from_pretrained(folder / "scl-0")
     photo, *_ = pair_splits(PairOptions(dataset_name=DATA)).load("validation").open(0)
     with reusing_memory(torch.device("cpu")):
-        control, ours = medians(step_of("supervised", folder), step_of("scl", folder))
-    one, five = medians(lambda: model.segment(photo, 1), lambda: model.segment(photo, 5))
+        control, ours = in_turns({name: step_of(name, folder) for name in ARMS}, REPEATS).values()
+    one, five = in_turns({str(n): partial(model.segment, photo, n) for n in (1, 5)}, REPEATS).values()
     print(f"A training step: {ours:.3f} s with SCL, {control:.3f} s without; {ours / control:.2f} times.")
     print(f"A prediction: {five:.3f} s in five steps, {one:.3f} s in one; {five / one:.2f} times.")
 

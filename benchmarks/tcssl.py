@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 import torch
-from arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 
+from benchmarks.arms import SUPERVISED, Arm, core_minutes, scores, spread, study_parser, train
 from scl_hf import TimeConsistencySampler, TimeConsistencyTracker
 from scl_hf.text import table
 from scl_hf.training.recipe import load_recipe

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.measuring import Target
 from benchmarks.speed.generation import operations
-from benchmarks.speed.measuring import Target
 from tests import tiny
 
 

@@ -15,8 +15,8 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.measuring import BF16, DEVICE, hardware, show
 from benchmarks.speed.inputs import FILES, SHAPES
-from benchmarks.speed.measuring import BF16, DEVICE, hardware, show
 
 PARTS = ("training", "generation", "mmlu", "tasks", "startup")
 # Each method's data, for the first model and for the others.

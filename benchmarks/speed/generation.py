@@ -13,8 +13,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, GenerationConfig
 
+from benchmarks.measuring import DEVICE, Finding, Target, alone, in_turns, peak_mib, seconds, show
 from benchmarks.speed.inputs import SHIPPED_ROWS, located, shape
-from benchmarks.speed.measuring import DEVICE, Finding, Target, alone, in_turns, peak_mib, seconds, show
 from scl_hf import SCLConfig, SCLForCausalLM
 from scl_hf.cli.main import main
 from scl_hf.lm import chat

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer, LlamaConfig
 
-from benchmarks.speed.measuring import DEVICE, alone
+from benchmarks.measuring import DEVICE, alone
 from scl_hf.data import DataOptions, load_splits
 from scl_hf.lm.data import TextOptions, choose_format, tokenize
 from scl_hf.training.shipped import find_recipe

@@ -13,8 +13,8 @@ import lm_eval
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
+from benchmarks.measuring import BF16, DEVICE, Finding, Target, alone, now, peak_mib, show
 from benchmarks.speed.inputs import located
-from benchmarks.speed.measuring import BF16, DEVICE, Finding, Target, alone, now, peak_mib, show
 from scl_hf.lm.evaluation.catalog import TASK_FILES
 from scl_hf.lm.evaluation.chatter import without_chatter
 from scl_hf.lm.evaluation.evaluator import Evaluator

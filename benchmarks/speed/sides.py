@@ -14,8 +14,8 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
+from benchmarks.measuring import BF16, DEVICE, SPAWN, now, peak_mib
 from benchmarks.speed.inputs import Row
-from benchmarks.speed.measuring import BF16, DEVICE, SPAWN, now, peak_mib
 from scl_hf import SCLTrainer, SCLTrainingArguments
 from scl_hf.cli.main import main
 from scl_hf.training.allocator import reusing_memory

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
+from benchmarks.measuring import Finding, Target, in_turns, show
 from benchmarks.speed.inputs import located
-from benchmarks.speed.measuring import Finding, Target, in_turns, show
 
 BASELINE = "from transformers import Trainer"
 ONE_STEP = ["--max_steps=1", "--eval_strategy=no", "--load_best_model_at_end=false", "--overwrite_output_dir"]

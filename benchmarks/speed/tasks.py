@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from transformers import TrainerCallback
 
-from benchmarks.speed.measuring import DEVICE, Finding, Target, alone, now, peak_mib, show
+from benchmarks.measuring import DEVICE, Finding, Target, alone, now, peak_mib, show
 from scl_hf import SCLTrainer, TCSSLTrainer
 from scl_hf.cli.main import main
 from scl_hf.tasks.tcssl.losses import losses

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.measuring import BF16, DEVICE, Finding, Target, alone, matrix_rate, peak_mib, show
 from benchmarks.speed.inputs import Row, length, located, steps_of
-from benchmarks.speed.measuring import BF16, DEVICE, Finding, Target, alone, matrix_rate, peak_mib, show
 from benchmarks.speed.sides import Job, Runner, Side, Step
 from scl_hf.lm.fast.loss import VocabularyProjection
 from scl_hf.lm.fast.prefixes import shared_prefixes

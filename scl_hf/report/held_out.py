@@ -61,17 +61,26 @@ def measure(folder: Path, limit: int | None = None) -> HeldOut:
 
     model = _load_model(recipe, setup, folder)
     examples = list(islice(task.prepare(held_out, model, processor, args, "eval"), limit))
-    collate, size = task.collator(processor), args.per_device_eval_batch_size
-    batches = [collate(examples[start : start + size]) for start in range(0, len(examples), size)]
+    batches = collated(task, processor, examples, args.per_device_eval_batch_size)
+    curves = diagnose(model, (send_to_device(batch, model.device) for batch in batches), task.metrics)
+    examples_hash = hash_values([content_key(example) for example in examples])
+    return HeldOut(len(examples), examples_hash, sampled_scores(task, model, batches), curves)
+
+
+def collated(task: Task, processor: Any, examples: Sequence[Any], size: int) -> list[Mapping[str, Any]]:
+    collate = task.collator(processor)
+    return [collate(list(examples[start : start + size])) for start in range(0, len(examples), size)]
+
+
+@torch.no_grad()
+def sampled_scores(task: Task, model: Any, batches: Sequence[Mapping[str, Any]]) -> dict[str, Sample]:
+    """The loss and the task's metrics of a model in evaluation mode, each with a value an example."""
 
     def metrics(sums: dict[str, np.ndarray]) -> dict[str, float]:
         totals = {name: torch.as_tensor(value) for name, value in sums.items()}
         return {"loss": mean_losses(totals)["label_loss"], **task.metrics(totals)}
 
-    with torch.no_grad():
-        scores = jackknife(metrics, _totals(task, model, batches))
-        curves = diagnose(model, (send_to_device(batch, model.device) for batch in batches), task.metrics)
-    return HeldOut(len(examples), hash_values([content_key(example) for example in examples]), scores, curves)
+    return jackknife(metrics, _totals(task, model, batches))
 
 
 def _record(folder: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def test_five_step_accuracy_is_that_of_greedy_decoding():
     labels = ids.clone()
     labels[:, :4] = -100
     steps = diagnose(model, [{"input_ids": ids, "attention_mask": ids >= 0, "labels": labels}], METRICS)["steps"]
-    assert steps[1]["mean_token_accuracy"] < steps[5]["accuracy"] == 1
+    assert steps[1]["mean_token_accuracy"] < steps[5]["mean_token_accuracy"] == 1
 
 
 def test_a_supervised_model_has_no_hinted_figures():
