@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from scl_hf import IndependentSetConfig, SCLForIndependentSet
 from tests import small
@@ -26,8 +27,9 @@ def scratch(tmp_path, monkeypatch):
 
 
 def test_the_readmes_example_trains_and_answers(backbone_folder, capsys):
-    run_example("README.md", backbone_folder)
-    assert "Name a primary colour.\n\n### Response:\n" in capsys.readouterr().out
+    longer = '("out", learning_rate=0.01, num_train_epochs=40, bf16=False)'  # the tiny model knows nothing
+    run_example("README.md", backbone_folder, **{'("out")': longer})
+    assert capsys.readouterr().out.endswith("### Response:\nRed.</s>\n")
 
 
 def test_the_adapter_example_saves_an_adapter(backbone_folder):
@@ -45,9 +47,13 @@ def test_the_task_of_ones_own_learns(backbone_folder, capsys):
     assert float(capsys.readouterr().out.splitlines()[-1]) < 0.05  # predicting the mean gives 0.32
 
 
-def test_the_particles_example_learns_to_drift(capsys):
-    run_example("docs/nbody.md")
-    assert float(capsys.readouterr().out.splitlines()[-1]) < 0.05  # standing still gives 1
+def test_the_particles_example_learns_the_pull(capsys):
+    errors = []
+    for training in ("pass", "trainer.train()"):
+        torch.manual_seed(0)
+        run_example("docs/nbody.md", **{"trainer.train()": training})
+        errors.append(float(capsys.readouterr().out.splitlines()[-1]))
+    assert errors[1] < 0.1 < errors[0]  # drifting alone gives 3/16
 
 
 def test_the_graph_example_finds_the_petersen_graphs_four(capsys):

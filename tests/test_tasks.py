@@ -11,6 +11,8 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from scl_hf import SCLForIndependentSet
+from scl_hf.tasks.mis.scoring import as_graph
 from scl_hf.training.recipe import load_recipe
 from scl_hf.training.shipped import shipped_recipes
 from tests import small, tiny
@@ -39,12 +41,19 @@ def weights(folder):
 
 def test_evaluate_repeats_the_runs_own_validation_score_at_another_batch_size(run, tmp_path):
     task, folder = run
-    words = ["--chains=1", "--solver_seconds=0"] if task == "mis" else []
+    words = ["--chains=1", "--denoising_steps=1", "--solver_seconds=0"] if task == "mis" else []
     table = small.scores(folder / "out", tmp_path, "--split=validation", "--batch_size=3", *words)
     found = table["miou"]["1 step"] if task == "segmentation" else next(iter(table.values()))[METRICS[task]]
-    if task != "mis":  # whose chains have noise of their own
-        assert found == pytest.approx(small.results(folder / "out")[f"eval_{METRICS[task]}"], abs=1e-4)
-    assert 0 <= found <= 1
+    expected = small.results(folder / "out")[f"eval_{METRICS[task]}"] if task != "mis" else mean_drop(folder)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def mean_drop(folder):
+    """A chain has other noise than the trainer's evaluation, so each validation graph is solved here, on its own."""
+    recipe, model = load_recipe(str(folder / "recipe.yaml")), SCLForIndependentSet.from_pretrained(folder / "out")
+    graphs = list(recipe.task.build(recipe.options, recipe.args).eval_dataset)
+    sizes = [(len(model.solve(as_graph(graph), 1, chains=1)), graph["labels"].sum().item()) for graph in graphs]
+    return sum((best - size) / best for size, best in sizes) / len(sizes)
 
 
 def test_predict_writes_the_tasks_files(run, tmp_path):
@@ -162,3 +171,15 @@ def test_copies_of_an_example_are_held_out_together(task, tmp_path):
     sides = setup.train_dataset, setup.eval_dataset
     train, held_out = (set(side.hashes()) for side in sides)
     assert (*map(len, sides), len(train), len(held_out), train & held_out) == (24, 6, 8, 2, set())
+
+
+@pytest.mark.parametrize("recipe", ["nbody", "mis-rb", "camvid", "tcssl-cifar10"])
+def test_a_key_of_the_language_model_is_refused(recipe):
+    with pytest.raises(SystemExit, match="packing is not a recipe key"):
+        scl("train", recipe, "--packing")
+
+
+@pytest.mark.parametrize("task", ["nbody", "tcssl"])
+def test_the_recipe_that_a_run_of_format_1_stored_still_loads(task):
+    recipe = load_recipe(str(Path(__file__).with_name("stored") / "format-1/recipes" / f"{task}.yaml"))
+    assert (recipe.run.task, recipe.args.max_steps) == (task, 7)

@@ -15,8 +15,8 @@ from lm_eval.tasks import TaskManager
 
 from benchmarks.measuring import BF16, DEVICE, Finding, Target, alone, now, peak_mib, show
 from benchmarks.speed.inputs import located
+from scl_hf.compat.lm_eval_output import quiet_lm_eval
 from scl_hf.lm.evaluation.catalog import TASK_FILES
-from scl_hf.lm.evaluation.chatter import without_chatter
 from scl_hf.lm.evaluation.evaluator import Evaluator
 from scl_hf.lm.evaluation.options import EvaluationOptions
 
@@ -79,7 +79,7 @@ def _ours(job: Job, tasks: list[str]) -> Timing:
         return Timing(loaded - start, now() - loaded, peak_mib(), answers)
 
 
-@without_chatter()
+@quiet_lm_eval()
 def _stock(batch_size: int, job: Job, tasks: list[str]) -> Timing:
     """What `lm_eval --model hf` runs, less its index of other tasks and its survey of the environment."""
     model, data_dir, dtype, limit = job

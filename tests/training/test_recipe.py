@@ -72,6 +72,20 @@ def test_a_mistake_is_named_with_its_place(load, text, message):
     assert message in str(error.value)
 
 
+def test_all_the_problems_of_a_recipe_come_in_one_message(load):
+    with pytest.raises(InputError) as error:
+        load("lerning_rate: 1\nmax_steps: many\nloss_type: dft\nlora_r: 8", "--epochs", "3")
+    first, *problems = str(error.value).splitlines()
+    assert first == "There are 5 problems:"
+    for key in ("lerning_rate", "max_steps", "loss_type", "lora_r", "epochs"):
+        assert sum(f": {key} " in problem for problem in problems) == 1
+
+
+def test_null_gives_a_key_its_default(load):
+    recipe = load("sample_prompts: [Hello]\nseed: 7\n", "--sample_prompts", "null", "--seed", "null")
+    assert (recipe.options.sample_prompts, recipe.args.seed) == ([], 42)
+
+
 def test_a_misspelt_option_is_one_line_with_a_suggestion(recipe):
     with pytest.raises(SystemExit, match=r"^scl: the command line: hint_droput .* Did you mean hint_dropout\?$"):
         main(["train", recipe, "--hint_droput", "0.1"])

@@ -13,8 +13,8 @@ except ImportError:
     require("lm_eval", "eval")
     raise
 
+from scl_hf.compat.lm_eval_output import quiet_lm_eval
 from scl_hf.lm.evaluation.catalog import load_tasks, seed_as_stock, shown_name
-from scl_hf.lm.evaluation.chatter import without_chatter
 from scl_hf.lm.evaluation.collection import collect
 from scl_hf.lm.evaluation.identity import model_hash
 from scl_hf.lm.evaluation.models import open_model
@@ -32,7 +32,7 @@ class Evaluator:
 
     def __init__(self, model: str, options: EvaluationOptions) -> None:
         name, self.options, self.processes = locate(model), options, join_processes()
-        with without_chatter():
+        with quiet_lm_eval():
             self.tasks = load_tasks(options)
             self._check_shares()
             self.lm = open_model(name, options, self.processes.device)
@@ -60,7 +60,7 @@ class Evaluator:
             for name, loaded in self.tasks.items():
                 logger.info("Evaluating %s", shown_name(name))
                 seed_as_stock()
-                with without_chatter():
+                with quiet_lm_eval():
                     output = lm_eval.evaluate(
                         lm=cache,
                         task_dict=loaded,

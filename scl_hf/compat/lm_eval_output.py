@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from unittest.mock import patch
+from importlib import import_module
 
 from tqdm import tqdm
 
-_BARS = ("lm_eval.api.task.tqdm", "lm_eval.api.model.tqdm")
+_WITH_BARS = ("lm_eval.api.task", "lm_eval.api.model")  # no argument switches theirs off
 _LOGGERS = ("lm_eval.api.task", "lm_eval.models.huggingface")
 _ADVICE = ("Custom kwargs can be passed", "`pretrained` model kwarg", "already-initialized model")
 
@@ -18,10 +18,11 @@ def _matters(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def without_chatter() -> Iterator[None]:
+def quiet_lm_eval() -> Iterator[None]:
     with ExitStack() as stack:
-        for bar in _BARS:
-            stack.enter_context(patch(bar, partial(tqdm, disable=True)))
+        for names in (vars(import_module(module)) for module in _WITH_BARS):
+            stack.callback(names.update, tqdm=names["tqdm"])
+            names["tqdm"] = partial(tqdm, disable=True)
         for logger in map(logging.getLogger, _LOGGERS):
             logger.addFilter(_matters)
             stack.callback(logger.removeFilter, _matters)
