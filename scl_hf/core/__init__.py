@@ -1,6 +1,6 @@
 """Supervised consistency learning in plain PyTorch: noise, the objective and multistep prediction."""
 
-from scl_hf.core.noise import CategoricalNoise, GaussianNoise, Hint, Noise, T
+from scl_hf.core.noise import CategoricalNoise, GaussianNoise, GuessNoise, Hint, Noise, T
 from scl_hf.core.objective import Objective, Terms
 from scl_hf.core.prediction import check_denoising_steps, denoising_times, multistep
 from scl_hf.core.randomness import fold, fresh_keys
@@ -9,6 +9,7 @@ from scl_hf.core.time_embedding import time_embedding
 __all__ = [
     "CategoricalNoise",
     "GaussianNoise",
+    "GuessNoise",
     "Hint",
     "Noise",
     "Objective",

@@ -117,3 +117,17 @@ class CategoricalNoise(Noise):
 
     def prior(self, like: Tensor, keys: Tensor) -> Tensor:
         return integers(keys, self.classes, like.shape[1:])
+
+
+@dataclass(frozen=True)
+class GuessNoise(Noise):
+    """Noise made of a model's own mistakes: as t rises, more elements of the label give way to those of `guess`."""
+
+    guess: Tensor
+
+    def corrupt(self, labels: Tensor, t: Tensor, keys: Tensor) -> Tensor:
+        keep = uniform(keys, labels.shape[1:]) < _per_example(self.alpha_bar(t), labels)
+        return torch.where(keep, labels, self.guess)
+
+    def prior(self, like: Tensor, keys: Tensor) -> Tensor:
+        return self.guess

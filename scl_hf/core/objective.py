@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from scl_hf.core.noise import Hint, Noise
-from scl_hf.core.randomness import fold
+from scl_hf.core.noise import GuessNoise, Hint, Noise, T
+from scl_hf.core.randomness import fold, integers
+
+Prediction = TypeVar("Prediction")
 
 
 class Terms(NamedTuple):
@@ -48,5 +51,32 @@ class Objective:
         label = label_loss(first)
         if self.label_passes == 2:
             label = (label + label_loss(second)) / 2
-        consistency = consistency_loss(first, second)
+        return self._terms(label, consistency_loss(first, second), dropped)
+
+    def from_first_guess(
+        self,
+        labels: Tensor,
+        keys: Tensor,
+        *,
+        start: Tensor,
+        schedule: str,
+        denoise: Callable[[Hint], Prediction],
+        choose: Callable[[Prediction], Tensor],
+        label_loss: Callable[[Prediction], Tensor],
+        consistency_loss: Callable[[Prediction, Prediction], Tensor],
+    ) -> Terms:
+        """The same loss for the hints that prediction really meets, where a later step is hinted with a guess.
+
+        The first hint is `start`, which owes nothing to the labels. The second is the labels, noised towards the guess
+        that the model makes from `start`. These two are not exchangeable, so both predictions are scored.
+        """
+        first = denoise(Hint(start, torch.full_like(keys, T)))
+        with torch.no_grad():
+            noise = GuessNoise(choose(first), schedule=schedule)
+        t = 1 + integers(fold(keys, 0), T)
+        second = denoise(Hint(noise.corrupt(labels, t, fold(keys, 1)), t))
+        label = (label_loss(first) + label_loss(second)) / 2
+        return self._terms(label, consistency_loss(first, second), torch.ones_like(keys, dtype=torch.bool))
+
+    def _terms(self, label: Tensor, consistency: Tensor, dropped: Tensor) -> Terms:
         return Terms(2 * self.label_weight * label + self.consistency_weight * consistency, label, consistency, dropped)
