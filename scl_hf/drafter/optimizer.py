@@ -27,7 +27,9 @@ class Muon(torch.optim.Optimizer):
                 state, grad = self.state[weight], weight.grad
                 momentum = state.setdefault("momentum", torch.zeros_like(grad)).lerp_(grad, 0.1)
                 if group["orthogonal"]:
-                    update = orthogonalize(grad.lerp(momentum, 0.9)) * (0.2 * max(grad.shape) ** 0.5)  # as large as Adam's
+                    update = orthogonalize(grad.lerp(momentum, 0.9)) * (
+                        0.2 * max(grad.shape) ** 0.5
+                    )  # as large as Adam's
                 else:
                     step = state["step"] = state.get("step", 0) + 1
                     square = state.setdefault("square", torch.zeros_like(grad)).lerp_(grad.square(), 0.01)

@@ -54,3 +54,12 @@ class DraftTree:
             if not covered and len(path) < len(tokens) and len(hints) < count:
                 hints.append([*path, *(slot[0] for slot in tokens[len(path) :])])
         return hints
+
+
+def likeliest_chain(nodes: list[Node]) -> list[Node]:
+    """For a backbone that cannot verify a tree: the anchor's likeliest child, that one's likeliest child, and so on."""
+    chain = nodes[:1]
+    for node in nodes[1:]:
+        if node.path[:-1] == chain[-1].path:
+            chain.append(node)
+    return chain
