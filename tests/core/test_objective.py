@@ -41,3 +41,31 @@ def test_one_pass_is_an_unbiased_estimate_of_two_passes_and_of_their_gradient():
 def test_the_two_hints_are_independent():
     _, first, second = run(Objective(), 1.0, 100_000)
     assert torch.corrcoef(torch.cat([first, second], dim=1).T)[0, 1].abs() < 0.01
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_the_second_hint_is_the_label_giving_way_to_the_first_guess(schedule):
+    labels, start, hints = torch.full((20_000, 4), 2.0), torch.full((20_000, 4), 5.0), []
+
+    def denoise(hint):
+        hints.append(hint)
+        return hint.value + 1
+
+    terms = Objective(label_weight=0.7, consistency_weight=3).from_first_guess(
+        labels,
+        torch.arange(len(labels)),
+        start=start,
+        schedule=schedule,
+        denoise=denoise,
+        choose=lambda prediction: prediction,
+        label_loss=lambda prediction: (prediction - labels).square().sum(),
+        consistency_loss=lambda first, second: (first - second).square().sum(),
+    )
+    first, second = hints
+    assert first.value.equal(start)
+    assert second.value.unique().tolist() == [2, 6]
+    for half in (second.t <= 500, second.t > 500):
+        kept = GaussianNoise(schedule=schedule).alpha_bar(second.t[half]).mean()
+        assert (second.value[half] == 2).float().mean() == pytest.approx(kept, abs=0.01)
+    expected = 0.7 * (6 - 2) ** 2 + 0.7 * (second.value - 1) ** 2 + 3 * (5 - second.value) ** 2
+    assert terms.loss.item() == pytest.approx(expected.sum().item())
