@@ -66,6 +66,6 @@ def test_the_second_hint_is_the_label_giving_way_to_the_first_guess(schedule):
     assert second.value.unique().tolist() == [2, 6]
     for half in (second.t <= 500, second.t > 500):
         kept = GaussianNoise(schedule=schedule).alpha_bar(second.t[half]).mean()
-        assert (second.value[half] == 2).float().mean() == pytest.approx(kept, abs=0.01)
+        assert (second.value[half] == 2).float().mean().item() == pytest.approx(kept.item(), abs=0.01)
     expected = 0.7 * (6 - 2) ** 2 + 0.7 * (second.value - 1) ** 2 + 3 * (5 - second.value) ** 2
     assert terms.loss.item() == pytest.approx(expected.sum().item())
