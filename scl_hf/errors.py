@@ -1,6 +1,12 @@
 """The errors that commands show as one line, without a traceback."""
 
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 from safetensors import SafetensorError
@@ -15,6 +21,7 @@ class DivergenceError(FloatingPointError):
 
 
 EXPECTED = (InputError, DivergenceError, ImportError, OSError, HfHubHTTPError, SafetensorError)
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def require(module: str, extra: str) -> None:
@@ -23,8 +30,43 @@ def require(module: str, extra: str) -> None:
         raise InputError(f'This needs {module}. Run: pip install "scl-hf[{extra}]" or, in a checkout, ".[{extra}]"')
 
 
+@contextmanager
+def explaining_failed_writes(folder: Path, draft: Path | None = None) -> Iterator[None]:
+    """Name a full disk as the cause, whichever library ran into it while writing in `draft`, inside `folder`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        code = _error_code(error)
+        if code is None and draft is not None and isinstance(error, RuntimeError):
+            code = _error_of_appending(draft)  # `torch.save` keeps the system's error to itself
+        if code not in _OUT_OF_SPACE:
+            raise
+        advice = "Free some space, or choose another output folder."
+        raise InputError(f"Cannot write to {folder}: {os.strerror(code)}. {advice}") from error
+
+
+def _error_code(error: BaseException) -> int | None:
+    """The system's error number. Libraries written in Rust give it only in their message."""
+    found = re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))
+    return int(found[1] or found[2]) if found else getattr(error, "errno", None)
+
+
+def _error_of_appending(draft: Path) -> int | None:
+    files = [path for path in draft.rglob("*") if path.is_file()]
+    try:
+        with max(files, key=os.path.getsize, default=draft / "probe").open("ab") as file:
+            file.write(bytes(1 << 20))
+    except OSError as error:
+        return error.errno
+    return None
+
+
 def one_line(error: BaseException) -> str:
     """Transformers wraps the Hub's errors in several paragraphs, so look through to the cause."""
+    if (code := _error_code(error)) in _OUT_OF_SPACE:
+        return f"Cannot write {getattr(error, 'filename', None) or 'a file'}: {os.strerror(code)}. Free some space."
     if isinstance(error, SafetensorError):
         return f"The model's weights are damaged or incomplete ({error}). Copy or download them again."
     cause: BaseException | None = error

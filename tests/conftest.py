@@ -12,7 +12,7 @@ import yaml  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from tests import tiny  # noqa: E402
-from tests.hub import Hub  # noqa: E402
+from tests.hub import TOKEN, Hub  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -62,9 +62,21 @@ def recipe(tmp_path, backbone_folder):
 @pytest.fixture
 def hub(tmp_path):
     with Hub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         ours = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_XET": "1"}
         server.environment = inherited | ours | {"HF_HUB_DISABLE_TELEMETRY": "1"}
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def connected_hub(hub, monkeypatch):
+    """The stand-in, with this process's client pointed at it and logged in."""
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    return hub

@@ -14,6 +14,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos = {}
+        self.uploads = []  # every file of every commit, as (name, content)
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -73,6 +74,8 @@ class Handler(BaseHTTPRequestHandler):
             )
         for entry in map(json.loads, body.splitlines()):
             if entry["key"] == "file":
-                self.server.repos[repo][entry["value"]["path"]] = base64.b64decode(entry["value"]["content"])
+                name, content = entry["value"]["path"], base64.b64decode(entry["value"]["content"])
+                self.server.repos[repo][name] = content
+                self.server.uploads.append((name, content))
         commit = self.commit_of(repo)
         return self.reply({"commitUrl": f"{self.server.url}/{repo}/commit/{commit}", "commitOid": commit})

@@ -11,11 +11,11 @@ from typing import Any
 
 import transformers
 
-from scl_hf.cli import evaluate, export, generate, keyed, predict, report, train
+from scl_hf.cli import evaluate, export, generate, keyed, predict, push, report, train
 from scl_hf.errors import EXPECTED, one_line
 
 COMMANDS = {
-    module.__name__.rpartition(".")[2]: module for module in (train, generate, predict, evaluate, report, export)
+    module.__name__.rpartition(".")[2]: module for module in (train, generate, predict, evaluate, report, export, push)
 }
 
 

@@ -22,6 +22,7 @@ class Destination:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from scl_hf.data.outputs import predictions_in
     from scl_hf.training.checkpoints import locate
     from scl_hf.training.hardware import default_device
     from scl_hf.training.keys import build, convert_keys, describe, split_words
@@ -40,6 +41,6 @@ def run(arguments: argparse.Namespace) -> None:
     output_dir = Path(build(Destination, values).output_dir)
 
     model, processor = task.open_model(locate(arguments.name))
-    output_dir.mkdir(parents=True, exist_ok=True)
-    for text in predictor.predict_files(model.to(default_device()).eval(), processor, inputs, output_dir, settings):
-        print("\n".join(map(printable, text.split("\n"))), flush=True)
+    with predictions_in(output_dir) as outputs:
+        for text in predictor.predict_files(model.to(default_device()).eval(), processor, inputs, outputs, settings):
+            print("\n".join(map(printable, outputs.shown(text).split("\n"))), flush=True)

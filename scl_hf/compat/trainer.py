@@ -1,6 +1,8 @@
 """The private methods of `Trainer` that we extend, as hooks with public names."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from transformers import Trainer
 class HookedTrainer(Trainer):
     """Subclasses override the public methods. Each says why no callback or argument can do its job."""
 
+    checkpoints_folder: Path | None = None  # where Trainer looks for checkpoints, if not in `output_dir`
+
     def begin_epoch(self, epoch: int) -> None:
         """Unlike `on_epoch_begin`, this knows the epoch's number when a stream has ended the last one early."""
 
@@ -22,17 +26,15 @@ class HookedTrainer(Trainer):
         """A sampler in place of Trainer's, which takes none as an argument."""
         return None
 
-    def write_checkpoint(self, folder: Path, write: Callable[[], None]) -> None:
-        """`write` saves `folder`, on every rank. A callback runs only afterwards, when older ones are deleted."""
-        write()
+    def state_restored(self) -> None:
+        """`state` is new, or loaded from a checkpoint. Runs before any callback sees it."""
 
-    def write_model(self, folder: Path, write: Callable[[], None]) -> None:
-        """`write` saves the model, its processor and the arguments, on the ranks that save."""
-        write()
+    def write_checkpoint(self, write: Callable[[Path], None]) -> None:
+        """`write` saves `checkpoint-N` in the folder it is given, on every rank. It neither pushes nor deletes.
 
-    def push_checkpoint(self, folder: Path, push: Callable[[], None]) -> None:
-        """`push` copies a fixed list of files from `folder` to `output_dir`, and uploads that."""
-        push()
+        Trainer's own rotation deletes every `checkpoint-*`, and its push uploads all of `output_dir`.
+        """
+        write(Path(self.args.output_dir))
 
     def save_method_state(self, folder: Path) -> None:
         """Save tensors beside the optimiser's state. A stateful callback holds JSON only."""
@@ -59,17 +61,30 @@ class HookedTrainer(Trainer):
         sampler = self.train_sampler()
         return super()._get_train_sampler(train_dataset) if sampler is None else sampler
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        folder, write = Path(self._get_output_dir(trial=trial)), super()._save_checkpoint
-        self.write_checkpoint(folder / f"checkpoint-{self.state.global_step}", lambda: write(model, trial))
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        progress = super()._init_training_state(*args, **kwargs)
+        self.state_restored()
+        return progress
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        write = super()._save
-        self.write_model(Path(output_dir or self.args.output_dir), lambda: write(output_dir, state_dict))
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self.checkpoints_folder or super()._get_output_dir(trial))
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        save = super()._save_checkpoint
+
+        def write(folder: Path) -> None:
+            with _checkpoints_in(self, folder):
+                save(model, trial)
+
+        self.write_checkpoint(write)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        push = super()._push_from_checkpoint
-        self.push_checkpoint(Path(checkpoint_folder), lambda: push(checkpoint_folder))
+        """Left to `write_checkpoint`."""
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        # With a limit of 1, it would delete every `checkpoint-*` but the best.
+        with _checkpoints_in(self, Path(os.devnull)):
+            return super()._finalize_training(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
@@ -79,3 +94,12 @@ class HookedTrainer(Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
             self.load_method_state(Path(checkpoint))
+
+
+@contextmanager
+def _checkpoints_in(trainer: HookedTrainer, folder: Path) -> Iterator[None]:
+    trainer.checkpoints_folder = folder
+    try:
+        yield
+    finally:
+        trainer.checkpoints_folder = None

@@ -8,6 +8,8 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCardData
 
+from scl_hf.training.paths import without_credentials, without_home
+
 SHOWN_ARGUMENTS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "bf16", "seed")
 
 
@@ -64,7 +66,7 @@ def _on_hub(name: str) -> bool:
 
 def _public(name: str) -> str:
     """A hub id as it is; of a local path, only the last part."""
-    return name if _on_hub(name) else Path(name).name
+    return name if _on_hub(name) else Path(without_credentials(without_home(name))).name
 
 
 def _yaml(values: dict[str, Any]) -> str:

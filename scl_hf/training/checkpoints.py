@@ -1,22 +1,14 @@
-"""Finding saved models, and telling whole checkpoints from those that an interruption cut short."""
+"""Finding saved models and checkpoints."""
 
 import os
-import re
 from pathlib import Path
 
 from scl_hf.errors import InputError
-
-MARKER = "complete"  # written after every rank has saved its part
-
-
-def checkpoints(output_dir: str | Path) -> list[Path]:
-    """All checkpoint folders, by step."""
-    found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+from scl_hf.training.output_folder import OutputFolder
 
 
 def last_whole_checkpoint(output_dir: str | Path) -> Path | None:
-    return next((path for path in reversed(checkpoints(output_dir)) if (path / MARKER).exists()), None)
+    return OutputFolder(Path(output_dir)).last_checkpoint()
 
 
 def locate(name: str | os.PathLike[str]) -> str:

@@ -83,7 +83,7 @@ def convert_keys(
             try:
                 values[key] = expand(convert(value, types[key]), folder)
             except ValueError as error:
-                problems.append(f"{place}: {key} is {value!r}, but must be {error}.")
+                problems.append(f"{place}: {key} is {value!r:.100}, but must be {error}.")
     required = [f.name for g in groups for f in fields(g) if f.default is MISSING and f.default_factory is MISSING]
     unset = [name for name in required if given.get(name, (None,))[0] in NULLS or name not in given]
     refuse([*problems, *(f"{name} is missing. Add it, or pass --{name}." for name in unset)])

@@ -1,117 +1,141 @@
-"""Deciding whether a recipe starts, resumes, or must leave its output folder alone."""
+"""The folder of a run: its files, and which checkpoints make up its history."""
 
-import json
-import shutil
+import os
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from scl_hf.data.record import RUN_RECORD, FileRecord, stamp
 from scl_hf.errors import InputError
-from scl_hf.training.checkpoints import checkpoints, last_whole_checkpoint
-from scl_hf.training.paths import without_home
+from scl_hf.training.format_1 import written_files
 
-FORMAT_VERSION = 1
-RECORD = "_run.json"  # Trainer does not upload names that start with an underscore
+RECORD = RUN_RECORD
 RECIPE = "recipe.yaml"
-# The files of a saved run. Nothing else in the folder is ever deleted.
-MODEL_FILES = ("config.json", "adapter_config.json", "*model*.safetensors", "model.safetensors.index.json")
-OTHER_FILES = ("*_results.json", "trainer_state.json", "modeling_scl.py", "chat_template.jinja")
-# What else a run leaves there.
-REWRITTEN_FILES = (
-    *("_*", "checkpoint-*", "runs", RECIPE, "README.md", "generation_config.json", "training_args.bin"),
-    *("tokenizer*", "additional_chat_templates", "added_tokens.json", "special_tokens_map.json"),
-)
-# Keys that cannot change the weights, so a run may resume with other values.
-HARMLESS = (
-    "activation_checkpointing",
-    "dataloader_num_workers",
-    "dataloader_pin_memory",
-    "dataset_num_proc",
-    "ddp_timeout",
-    "disable_tqdm",
-    "eval_on_start",
-    "eval_steps",
-    "eval_strategy",
-    "hub_",
-    "log",
-    "output_dir",
-    "per_device_eval_batch_size",
-    "push_to_hub",
-    "report_to",
-    "run_name",
-    "sample_prompts",
-    "save_",
-)
-NOT_STORED = ("dry_run", "hub_token", "overwrite_output_dir", "resume_from_checkpoint")
+MODEL = "model"  # the group of whatever `save_model` writes
+MARKER = "complete"  # the last file of a checkpoint to arrive
 
 
-class OutputFolder:
-    """The folder of a run with the resolved `recipe`. `circumstances` are what else fixes its trajectory."""
+def checkpoint_step(name: str) -> int | None:
+    found = re.fullmatch(r"checkpoint-(\d+)", name)
+    return int(found[1]) if found else None
 
-    def __init__(self, path: Path, recipe: dict[str, Any], circumstances: dict[str, Any]) -> None:
-        self.path = path
-        self.recipe = {key: value for key, value in recipe.items() if key not in NOT_STORED}
-        decisive = {key: value for key, value in self.recipe.items() if not key.startswith(HARMLESS)}
-        self.identity: dict[str, Any] = json.loads(json.dumps(decisive | circumstances))
 
-    def _record(self) -> dict[str, Any] | None:
-        if not (self.path / RECORD).exists():
-            return None
-        record: dict[str, Any] = json.loads((self.path / RECORD).read_text(encoding="utf-8"))
-        if record["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{self.path} was written by a newer scl-hf. Upgrade, or choose another output_dir.")
-        return record
+class OutputFolder(FileRecord):
+    """Each checkpoint is a group of files. The record's facts are:
 
-    def _files(self, patterns: tuple[str, ...]) -> list[Path]:
-        return [path for pattern in patterns for path in self.path.glob(pattern)]
+    identity: what the run depends on, if a recipe started it.
+    finished: whether that recipe has run to its end.
+    history: the checkpoints that led to the present state. Our others were abandoned by resuming from an earlier one.
+    best_after: the step up to which evaluations cannot be compared with later ones.
+    stages: subfolders that hold later stages of the run, each with a record of its own.
+    """
 
-    def resume_point(self) -> Path | None:
-        """The checkpoint to go on from, if any. Refuses a folder that holds anything but this run, unfinished."""
-        way_out = "Choose another --output_dir, or pass --overwrite_output_dir to replace it."
-        record, checkpoint = self._record(), last_whole_checkpoint(self.path)
-        if record is None:
-            if self._files(MODEL_FILES) or checkpoints(self.path):
-                raise InputError(f"{self.path} already holds a model or checkpoints. {way_out}")
-            return None
-        if record["finished"]:
-            raise InputError(f"{self.path} holds a finished run. {way_out}")
-        before, now = record["identity"], self.identity
-        changes = [
-            f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]
-        ]
-        if changes and (checkpoint or self._files(MODEL_FILES)):
-            raise InputError(f"{self.path} holds an unfinished run that differs: {'; '.join(changes[:3])}. {way_out}")
-        if checkpoint and not any(checkpoint.glob("rng_state*")):
-            raise InputError(f"{checkpoint} cannot be resumed: save_only_model left out the optimiser. {way_out}")
-        return checkpoint
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, RECORD)
 
-    def check_origins(self, *origins: object) -> None:
-        """Refuse to write over the model that training starts from, or over the base of that adapter."""
-        replaced = [folder.resolve() for folder in (self.path, *checkpoints(self.path)) if folder.exists()]
-        for origin in origins:
-            if isinstance(origin, str) and Path(origin).expanduser().resolve() in replaced:
-                raise InputError(f"output_dir holds the model that training starts from, {origin}. Choose another.")
+    def migrate(self, stored: dict[str, Any]) -> dict[str, Any]:
+        groups = written_files(self.path, by_recipe=bool(stored), finished=bool(stored) and stored["finished"])
+        files = {
+            path.relative_to(self.path).as_posix(): [group, stamp(path)] for group in groups for path in groups[group]
+        }
+        history = _by_step(groups)
+        return stored | {"files": files} | ({"history": history} if history else {})
 
-    def check_upload(self) -> None:
-        """A push uploads the whole folder, so it must not be one that the user keeps other files in."""
-        if foreign := sorted(set(self._files(("*",))) - set(self._files(MODEL_FILES + OTHER_FILES + REWRITTEN_FILES))):
-            raise InputError(
-                f"push_to_hub would upload everything in {self.path}, such as {foreign[0].name}. "
-                "Choose an empty --output_dir."
-            )
+    @property
+    def history(self) -> list[str]:
+        return list(self.facts.get("history", []))
+
+    def checkpoints(self) -> list[str]:
+        """Ours, in the order in which to delete them."""
+        ours = _by_step({entry.group for entry in self.files.values()})
+        return sorted(ours, key=lambda name: name in self.history)
+
+    def numbered_folders(self) -> list[str]:
+        """Everything that is named like a checkpoint, whoever wrote it."""
+        return _by_step([path.name for path in self.path.glob("checkpoint-*")])
+
+    def last_checkpoint(self) -> Path | None:
+        """The last whole one of the history. A folder with no history may hold checkpoints that were copied there."""
+        names = self.history if "history" in self.facts else self.numbered_folders()
+        return next((self.path / name for name in reversed(names) if (self.path / name / MARKER).exists()), None)
+
+    def name_of(self, checkpoint: Path) -> str | None:
+        """The name of `checkpoint`, if it is one of ours."""
+        return next((name for name in self.checkpoints() if (self.path / name).resolve() == checkpoint.resolve()), None)
+
+    def begin(self, checkpoint: Path | None, **facts: Any) -> None:
+        """Let the history end at `checkpoint`, from where training is about to go on."""
+        name = checkpoint and self.name_of(checkpoint)
+        step = checkpoint_step(name or "") or 0
+        if name in self.history:
+            self.facts["history"] = self.history[: self.history.index(name) + 1]
+            self.facts["best_after"] = min(step, self.facts.get("best_after", 0))
+        else:
+            self.facts["history"] = [name] if name else []
+            if name or checkpoint is None:  # the best before an abandoned checkpoint may have been replaced since
+                self.facts["best_after"] = step
+        self.facts |= facts
+        self.save()
+
+    def rotate(self, limit: int, keep: Collection[str]) -> None:
+        """Delete the oldest of our checkpoints beyond `limit`, except those in `keep` and those that a link names."""
+        links = [path.resolve() for path in self.path.iterdir() if path.is_symlink() and not checkpoint_step(path.name)]
+        names = self.checkpoints()
+        spare = [name for name in names if name not in keep and (self.path / name).resolve() not in links]
+        for name in spare[: max(0, len(names) - limit)]:
+            self.remove_checkpoint(name)
+
+    def remove_checkpoint(self, name: str) -> None:
+        self.facts["history"] = [other for other in self.history if other != name]
+        if any(map(self.obstacle, self.names(name))):
+            self.forget(name)  # the user has edited or replaced it, and needs the rest of it too
+            return
+        if (self.path / name).is_symlink():
+            (self.path / name).unlink()
+        self.remove(name)
+
+    def add_stage(self, name: str) -> None:
+        """Count the run in the subfolder `name` as a part of this one, to be pushed and overwritten with it."""
+        with self.locked():
+            self.facts["stages"] = sorted({name, *self.facts.get("stages", [])})
+            self.save()
+
+    def stages(self) -> dict[str, "OutputFolder"]:
+        names = set(self.facts.get("stages", [])) & set(os.listdir(self.path))
+        return {name: OutputFolder(self.path / name) for name in sorted(names) if (self.path / name / RECORD).exists()}
 
     def clear(self) -> None:
-        (self.path / RECORD).unlink(missing_ok=True)  # first, so that what an interruption leaves is never resumed
-        for folder in checkpoints(self.path):
-            shutil.rmtree(folder)
-        for path in self._files(MODEL_FILES + OTHER_FILES):
-            path.unlink(missing_ok=True)
+        """Delete all our files."""
+        stages = self.stages()
+        self.facts = {"history": [], "stages": list(stages)}
+        self.save()  # first, so that what an interruption leaves is never resumed
+        for stage in stages.values():
+            with stage.locked():
+                stage.clear()
+            (stage.path / RECORD).unlink()
+            if not stage.path.is_symlink() and not any(stage.path.iterdir()):
+                stage.path.rmdir()
+        del self.facts["stages"]
+        for name in self.checkpoints():
+            self.remove_checkpoint(name)
+        for group in {entry.group for entry in self.files.values()}:
+            self.remove(group)
 
-    def write(self, *, finished: bool) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / RECIPE).write_text(yaml.safe_dump(without_home(self.recipe), allow_unicode=True), encoding="utf-8")
-        record = {"format_version": FORMAT_VERSION, "finished": finished, "identity": self.identity}
-        scratch = self.path / f"{RECORD}.part"
-        scratch.write_text(json.dumps(record, indent=2), encoding="utf-8")
-        scratch.replace(self.path / RECORD)
+    def check_resumable(self, checkpoint: Path) -> None:
+        """For a checkpoint that we chose, and not the user."""
+        if not any(checkpoint.glob("rng_state*")):
+            raise InputError(
+                f"{checkpoint} cannot be resumed: save_only_model left out the optimiser. Choose another output_dir, "
+                "or start again."
+            )
+        if changed := next((name for name in self.names(checkpoint.name) if not self.owns(name)), None):
+            raise InputError(
+                f"{self.path / changed} is missing, or has changed since it was saved. To resume from it all the same, "
+                f"name {checkpoint} as resume_from_checkpoint. Otherwise move that folder."
+            )
+
+
+def _by_step(names: Collection[str]) -> list[str]:
+    steps = {name: step for name in names if (step := checkpoint_step(name)) is not None}
+    return sorted(steps, key=steps.__getitem__)

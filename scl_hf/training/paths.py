@@ -1,6 +1,7 @@
 """Paths as people type them, and as they are stored."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,5 +29,19 @@ def expand(value: Any, recipe_dir: Path) -> Any:
 
 def without_home(value: Any) -> Any:
     """Write the home folder as `~`, at any depth, so that a shared file does not name its owner."""
-    home = f"{Path.home()}{os.sep}"
-    return _each_text(lambda text: f"~{os.sep}{text.removeprefix(home)}" if text.startswith(home) else text, value)
+    homes = {str(home) for home in (Path.home(), Path.home().resolve()) if home.name}
+    pattern = re.compile(rf"^(file://)?({'|'.join(map(re.escape, homes))})(?={re.escape(os.sep)}|$)")
+    return _each_text(lambda text: pattern.sub(r"\1~", text), value) if homes else value
+
+
+def without_credentials(value: Any) -> Any:
+    """Drop each web address's user and password, and a query that signs it, at any depth."""
+
+    def change(text: str) -> str:
+        if not re.fullmatch(r"(https?|s?ftp)://\S+", text):
+            return text
+        text = re.sub(r"://[^/]*@", "://", text, count=1)
+        address, _, query = text.partition("?")
+        return address if re.search("token|sig|key|secret|credential|auth|password", query, re.IGNORECASE) else text
+
+    return _each_text(change, value)

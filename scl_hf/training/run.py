@@ -1,25 +1,43 @@
 """Running a recipe from start to finish."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
 from types import NoneType
 from typing import Any
 
+import yaml
 from huggingface_hub import get_token
 from transformers import set_seed
+from transformers.trainer import TRAINER_STATE_NAME
 
-from scl_hf.errors import InputError
+from scl_hf.errors import InputError, one_line
 from scl_hf.training.arguments import without_secrets
 from scl_hf.training.keys import RENAMED
-from scl_hf.training.output_folder import OutputFolder
+from scl_hf.training.main_process import entered_on_main_process, on_main_process
+from scl_hf.training.output_folder import RECIPE, OutputFolder
+from scl_hf.training.paths import without_credentials, without_home
 from scl_hf.training.recipe import Recipe
+from scl_hf.training.resuming import (
+    EVALUATION_DATA,
+    TRAINING_DATA,
+    best_after,
+    check_origins,
+    identity_of,
+    resume_point,
+)
+from scl_hf.training.saving import ALL_RESULTS, CARD
+from scl_hf.training.task import Setup
 from scl_hf.training.trainer import trainer_class
+from scl_hf.training.uploading import run_files
 
 logger = logging.getLogger(__name__)
 
 _OF_THE_MACHINE = ("local_rank", "use_cpu", "dataloader_pin_memory", "disable_tqdm")
+_NOT_STORED = ("dry_run", "hub_token", "overwrite_output_dir", "resume_from_checkpoint")
+_RESULT_FILES = (RECIPE, CARD, ALL_RESULTS, TRAINER_STATE_NAME)
 
 
 def run_recipe(recipe: Recipe, show: Callable[[str], object] = logger.info) -> tuple[Any, dict[str, float]]:
@@ -27,74 +45,91 @@ def run_recipe(recipe: Recipe, show: Callable[[str], object] = logger.info) -> t
 
     The main process calls `show` with what a user wants to read.
     """
-    task, args = recipe.task, recipe.args
+    args = recipe.args
     if args.push_to_hub and not (args.hub_token or get_token()):
         raise InputError("push_to_hub needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
     with args.main_process_first():
-        setup = task.build(recipe.options, args)
-    train, held_out, processor = setup.train_dataset, setup.eval_dataset, setup.processing_class
-    if held_out is None and (args.eval_on_start or args.eval_strategy != "no"):
-        raise InputError("The recipe asks for evaluation, but there are no rows for it. Set eval_size above 0.")
+        setup = recipe.task.build(recipe.options, args)
+    if setup.eval_dataset is None and (args.eval_on_start or args.eval_strategy != "no"):
+        raise InputError("The recipe asks for evaluation, but there are no examples for it. Set eval_size above 0.")
 
-    circumstances = {"the number of processes": args.world_size, "the hash of the data": setup.fingerprint(train)}
-    folder = OutputFolder(Path(str(args.output_dir)), resolved(recipe), circumstances)
-    checkpoint = _checkpoint(recipe, folder)
-    if args.push_to_hub:
-        folder.check_upload()
-    set_seed(args.seed)  # a new model starts from random weights
-    source = setup.load_model()
-    peft = recipe.peft.config()
-    trainer = trainer_class(task)(source, args, None, train, held_out, processor, peft_config=peft, task=task)
-    start = getattr(recipe.options, "model_name_or_path", source)
-    folder.check_origins(start, source, getattr(trainer.scl_model.config, "backbone_name", None))
+    folder, keys = OutputFolder(Path(str(args.output_dir))), resolved(recipe)
+    circumstances = {
+        "the number of processes": args.world_size,
+        TRAINING_DATA: setup.fingerprint(setup.train_dataset),
+        EVALUATION_DATA: None if setup.eval_dataset is None else setup.fingerprint(setup.eval_dataset),
+    }
+    identity, overwrite = identity_of(keys, circumstances), recipe.run.overwrite_output_dir
+    with entered_on_main_process(args, folder.locked()):
+        checkpoint = on_main_process(
+            args, lambda: resume_point(folder, identity, args.resume_from_checkpoint, overwrite)
+        )
+        on_main_process(args, lambda: folder.check(_RESULT_FILES))
+        trainer, origins = _make_trainer(recipe, setup)
+        trainer.recipe_folder = folder
+
+        def begin() -> None:
+            check_origins(folder, origins)
+            trainer.check_output_folder(checkpoint)
+            if overwrite:
+                folder.clear()
+            comparable_after = best_after(folder, identity, checkpoint)
+            folder.begin(checkpoint, finished=False, identity=identity, best_after=comparable_after)
+            settled = keys | trainer.settings()  # with those that the recipe left to the model
+            folder.write_text(RECIPE, yaml.safe_dump(without_credentials(without_home(settled)), allow_unicode=True))
+            if checkpoint:
+                logger.info("Resuming from %s.", checkpoint)
+
+        on_main_process(args, begin)
+        results = _train(trainer, setup, checkpoint, show if trainer.is_world_process_zero() else lambda text: None)
+        on_main_process(args, lambda: _finish(trainer, folder, results))
+        if args.push_to_hub and trainer.is_world_process_zero():
+            _push(trainer, folder)
+    return trainer, results
+
+
+def _make_trainer(recipe: Recipe, setup: Setup) -> tuple[Any, list[object]]:
+    """Also return the names of the models that it starts from."""
+    set_seed(recipe.args.seed)  # a new model starts from random weights
+    source, data = setup.load_model(), (setup.train_dataset, setup.eval_dataset, setup.processing_class)
+    trainer = trainer_class(recipe.task)(
+        source, recipe.args, None, *data, peft_config=recipe.peft.config(), task=recipe.task
+    )
     names = recipe.values.get("dataset_name") or []
     trainer.dataset_names = [names] if isinstance(names, str) else names
+    start = getattr(recipe.options, "model_name_or_path", None)
+    return trainer, [start, source, getattr(trainer.scl_model.config, "backbone_name", None)]
 
-    trainer.accelerator.wait_for_everyone()  # every rank has judged the folder before it changes
-    if args.should_save:
-        folder.recipe |= trainer.settings()  # those that the recipe left to the model
-        if recipe.run.overwrite_output_dir:
-            folder.clear()
-        folder.write(finished=False)
-    trainer.accelerator.wait_for_everyone()
-    if checkpoint and args.should_log:
-        logger.info("Resuming from %s.", checkpoint)
 
-    results: dict[str, float] = trainer.train(checkpoint).metrics
+def _train(trainer: Any, setup: Setup, checkpoint: Path | None, show: Callable[[str], object]) -> dict[str, float]:
+    results: dict[str, float] = trainer.train(checkpoint and str(checkpoint)).metrics
     trainer.save_model(_internal_call=True)
-    if held_out is not None:
+    if setup.eval_dataset is not None:
         first = trainer.state.log_history[0]
         if first["step"] == 0 and "eval_loss" in first:
             results["initial_eval_loss"] = first["eval_loss"]
         results |= trainer.evaluate()
         before = f"{results['initial_eval_loss']:.4f} before, " if "initial_eval_loss" in results else ""
-        if trainer.is_world_process_zero():
-            show(f"Held-out loss: {before}{results['eval_loss']:.4f} after training.")
+        show(f"Held-out loss: {before}{results['eval_loss']:.4f} after training.")
     for text in setup.after_training(trainer):  # on every rank, since each may hold only a part of the weights
-        if trainer.is_world_process_zero():
-            show(text)
-    if args.should_save:
-        trainer.save_metrics("all", results, combined=False)
-        trainer.save_state()
-        trainer.create_model_card()
-        folder.write(finished=True)
-    if args.push_to_hub:
-        trainer.push_to_hub()
-    return trainer, results
+        show(text)
+    return results
 
 
-def _checkpoint(recipe: Recipe, folder: OutputFolder) -> str | None:
-    asked = recipe.args.resume_from_checkpoint
-    if asked is None or asked.lower() in ("true", "false"):
-        found = None if recipe.run.overwrite_output_dir else folder.resume_point()
-        return str(found) if found else None
-    if recipe.run.overwrite_output_dir:
-        raise InputError("Pass either --resume_from_checkpoint or --overwrite_output_dir, not both.")
-    if not Path(asked, "trainer_state.json").exists():
-        raise InputError(f"resume_from_checkpoint: {asked} is not a whole checkpoint. Give a checkpoint-N folder.")
-    if Path(asked).resolve().parent != folder.path.resolve():
-        folder.resume_point()  # asking to resume from elsewhere is not asking to overwrite what is here
-    return str(asked)
+def _finish(trainer: Any, folder: OutputFolder, results: dict[str, float]) -> None:
+    trainer.save_metrics("all", results, combined=False)
+    trainer.save_state()
+    trainer.create_model_card()
+    folder.facts["finished"] = True
+    folder.save()
+
+
+def _push(trainer: Any, folder: OutputFolder) -> None:
+    try:
+        trainer.start_upload(run_files(folder), "End of training").result()
+    except Exception as error:
+        again = f"scl push {shlex.quote(str(folder.path))} {trainer.hub_model_id}"
+        raise InputError(f"The run is saved, but not uploaded: {one_line(error)} To try again: {again}") from error
 
 
 def resolved(recipe: Recipe) -> dict[str, Any]:
@@ -107,4 +142,4 @@ def resolved(recipe: Recipe) -> dict[str, Any]:
     values |= asdict(recipe.run) | asdict(recipe.options) | asdict(recipe.peft)
     values |= {key: recipe.values.get(key) for key in values if key.endswith("_token")}  # `to_dict` masks these
     values |= {key: value for key, value in recipe.values.items() if isinstance(value, dict) or key in _OF_THE_MACHINE}
-    return {key: value for key, value in without_secrets(values).items() if key not in RENAMED}
+    return {key: value for key, value in without_secrets(values).items() if key not in (*RENAMED, *_NOT_STORED)}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from transformers import AutoModel, default_data_collator
 
 from scl_hf.core import check_denoising_steps
 from scl_hf.data.options import option
+from scl_hf.data.outputs import Predictions
 from scl_hf.errors import InputError
 from scl_hf.training.arguments import BaseTrainingArguments, ObjectiveArguments
 from scl_hf.training.config import settings_of
@@ -63,9 +63,9 @@ class Predictor(Protocol):
     options: type = PredictionOptions
 
     def predict_files(
-        self, model: Any, processor: Any, inputs: Sequence[str], output_dir: Path, settings: Any
+        self, model: Any, processor: Any, inputs: Sequence[str], output_dir: Predictions, settings: Any
     ) -> Iterator[str]:
-        """Check all `inputs`, write the predictions, and yield the text to print."""
+        """Check all `inputs`, write the predictions to `output_dir / name`, and yield the text to print."""
 
 
 class LoggedPlot(NamedTuple):

@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from contextlib import suppress
 from enum import Enum
+from itertools import chain
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -12,11 +13,36 @@ import yaml
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 NULLS = ("null", "None")
+MAX_DEPTH, MAX_VALUES = 20, 100_000
+_TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep"
 _LAX = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True, coerce_numbers_to_str=True, use_enum_values=True)
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 
 
-class RecipeLoader(yaml.SafeLoader):
+class TooLargeError(yaml.MarkedYAMLError):
+    pass
+
+
+class BoundedLoader(yaml.SafeLoader):
+    """Refuses what is nested too deeply to work on, also by way of aliases, which can loop or multiply."""
+
+    def get_single_node(self) -> yaml.Node | None:
+        try:
+            root = super().get_single_node()
+        except RecursionError:
+            raise TooLargeError(problem=_TOO_DEEP, problem_mark=self.get_mark()) from None
+        pending = [(root, 0)] if root else []
+        for node, depth in pending:
+            if depth > MAX_DEPTH or len(pending) > MAX_VALUES:
+                problem = _TOO_DEEP if depth > MAX_DEPTH else f"it holds more than {MAX_VALUES:,} values"
+                raise TooLargeError(problem=problem, problem_mark=node.start_mark)
+            if isinstance(node, yaml.CollectionNode):
+                children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+                pending += [(child, depth + 1) for child in children]
+        return root
+
+
+class RecipeLoader(BoundedLoader):
     """Leaves the top level's scalars as typed, since YAML would read `no` as false and `1.10` as 1.1."""
 
     def construct_document(self, node: yaml.Node) -> Any:
@@ -43,8 +69,12 @@ def convert(value: Any, kind: Any) -> Any:
     if NoneType in choices and value in NULLS:
         return None
     if isinstance(value, str) and {"[": list, "{": dict}.get(value[:1]) in choices:
-        with suppress(yaml.YAMLError, RecursionError):
-            value = yaml.safe_load(value)
+        try:
+            value = yaml.load(value, BoundedLoader)
+        except TooLargeError as error:
+            raise ValueError(f"simpler: {error.problem}") from None
+        except yaml.YAMLError:
+            pass  # text may begin with a bracket too
     if isinstance(value, dict):  # YAML takes 1e-6, with no decimal point, for text
         value = {key: _number(item) if "e-" in str(item).lower() else item for key, item in value.items()}
     # Text is the last resort. A single value stands for a list of one, and 1e3 for a whole number.

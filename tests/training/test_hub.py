@@ -1,5 +1,6 @@
 """Pushing and pulling, through the real client in processes of their own."""
 
+import json
 import os
 import re
 import subprocess
@@ -11,8 +12,12 @@ from huggingface_hub import ModelCard
 
 from scl_hf import SCLForCausalLM, SCLTrainer
 from scl_hf.cli.main import main
+from scl_hf.training.output_folder import OutputFolder
+from scl_hf.training.paths import without_credentials
 from tests import tiny
+from tests.folders import fill, snapshot
 from tests.hub import TOKEN
+from tests.small import scl
 
 AFTER_THE_EXAMPLE = """
 import sys, torch
@@ -74,11 +79,71 @@ def test_a_refusal_is_one_line_before_training(hub, recipe, tmp_path, words, mes
     assert not (tmp_path / "out").exists()
 
 
-def test_a_folder_with_other_files_is_not_pushed(recipe, tmp_path):
-    main(["train", recipe])
-    (tmp_path / "out" / "zz.env").write_text("private")
-    with pytest.raises(SystemExit, match=r"would upload everything .* such as zz\.env"):
-        main(["train", recipe, "--overwrite_output_dir", "--push_to_hub", "--hub_token", TOKEN])
+PRIVATE = {"survey_results.json": b"[1]", "runs/old/private.jsonl": b"[2]", "tokenizer_notes.txt": b"3", ".env": b"4"}
+PUSH = ["--push_to_hub", "--hub_model_id=owner/tuned"]
+BEST = ["--eval_strategy=steps", "--eval_steps=2", "--save_steps=2", "--load_best_model_at_end"]
+
+
+@pytest.mark.parametrize("kind", [[], ["--use_peft"]], ids=["model", "adapter"])
+def test_a_push_holds_the_run_and_no_other_file_home_path_or_token(connected_hub, recipe, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fill(tmp_path / "out", PRIVATE)
+    words = ["--model_name_or_path", tiny.save_backbone(tmp_path / "base"), "--run_name", tmp_path / "name", *kind]
+    scl("train", recipe, *words, *PUSH, *BEST, "--hub_token", TOKEN, "--hub_strategy=checkpoint", "--hub_always_push")
+
+    pushed, local = connected_hub.repos["owner/tuned"], snapshot(tmp_path / "out")
+    left_out = ("checkpoint-", "_run.json", "training_args.bin", *PRIVATE)
+    assert {name: content for name, content in pushed.items() if not name.startswith("last-checkpoint/")} == {
+        name: content for name, content in local.items() if not name.startswith(left_out)
+    }
+    assert pushed["last-checkpoint/optimizer.pt"] == local["checkpoint-4/optimizer.pt"]
+    assert json.loads(pushed["trainer_state.json"])["best_model_checkpoint"].startswith("~/out/checkpoint-")
+    secrets = (str(tmp_path).encode(), TOKEN.encode())
+    assert not [name for name, content in connected_hub.uploads if any(secret in content for secret in secrets)]
+
+
+def test_the_python_api_pushes_only_what_it_wrote(connected_hub, tmp_path):
+    fill(tmp_path, PRIVATE)
+    args = tiny.arguments(tmp_path, hub_model_id="owner/tuned", push_to_hub=True, save_strategy="steps", save_steps=3)
+    trainer = SCLTrainer(tiny.model(), args, None, tiny.rows(8), None, tiny.tokenizer())
+    trainer.train()
+    in_training = set(connected_hub.repos["owner/tuned"])
+    trainer.push_to_hub(blocking=False).result()
+    assert {"model.safetensors", "tokenizer.json"} <= in_training
+    assert set(connected_hub.repos["owner/tuned"]) == in_training | {"README.md"}
+    assert not in_training & {*PRIVATE, "optimizer.pt"}
+
+
+def test_a_finished_run_is_pushed_later_and_an_edited_file_only_when_named(connected_hub, recipe, tmp_path):
+    scl("train", recipe)
+    out = fill(tmp_path / "out", PRIVATE | {"README.md": b"# Mine"})
+    scl("push", out, "owner/later")
+    assert not connected_hub.repos["owner/later"].keys() & {"README.md", *PRIVATE}
+    assert connected_hub.repos["owner/later"]["model.safetensors"] == (out / "model.safetensors").read_bytes()
+    (out / "config.json").write_text("{}")
+    with pytest.raises(SystemExit, match=r"config\.json is missing or has changed"):
+        scl("push", out, "owner/later")
+    scl("push", out, "owner/later", "--include", "config.json", out / "README.md")
+    assert [connected_hub.repos["owner/later"][name] for name in ("config.json", "README.md")] == [b"{}", b"# Mine"]
+
+
+def test_a_later_stage_is_pushed_and_overwritten_with_its_run_but_another_run_is_not(connected_hub, recipe, tmp_path):
+    out = tmp_path / "out"
+    for folder in (out, out / "stage", out / "other"):
+        scl("train", recipe, "--output_dir", folder, "--max_steps=1")
+    OutputFolder(out).add_stage("stage")
+    scl("push", out, "owner/both")
+    pushed, other = connected_hub.repos["owner/both"], snapshot(out / "other")
+    assert pushed["stage/model.safetensors"] == (out / "stage/model.safetensors").read_bytes()
+    assert not [name for name in pushed if "other/" in name or "checkpoint-" in name]
+    scl("train", recipe, "--max_steps=1", "--overwrite_output_dir")
+    assert not (out / "stage").exists()
+    assert snapshot(out / "other") == other
+
+
+def test_a_link_is_stored_without_its_credentials():
+    links = ["https://me:secret@host/a.csv?format=csv", "https://host/a.csv?X-Amz-Signature=secret", "a@b?key=1"]
+    assert without_credentials(links) == ["https://host/a.csv?format=csv", "https://host/a.csv", "a@b?key=1"]
 
 
 def test_stored_paths_do_not_name_the_home_folder(recipe, tmp_path, monkeypatch):

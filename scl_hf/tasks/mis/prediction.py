@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from scl_hf.data.options import option
-from scl_hf.data.outputs import output_paths
+from scl_hf.data.outputs import Predictions
 from scl_hf.errors import InputError
 from scl_hf.tasks.mis.graph import Graph
 from scl_hf.tasks.mis.model import CHAINS
@@ -33,7 +32,7 @@ class SetPredictor(Predictor):
     options: type = SetPredictionOptions
 
     def predict_files(
-        self, model: Any, processor: None, inputs: Sequence[str], output_dir: Path, settings: Any
+        self, model: Any, processor: None, inputs: Sequence[str], output_dir: Predictions, settings: Any
     ) -> Iterator[str]:
         if settings.draw:
             from scl_hf.tasks.mis.plot import check_drawable, draw_sets
@@ -49,7 +48,7 @@ class SetPredictor(Predictor):
 
         problems, kind = list(map(problem, inputs)), "clique" if settings.clique else "independent set"
         ending = ".clique" if settings.clique else ".set"
-        paths = output_paths(inputs, output_dir, [f"{ending}.txt", f"{ending}.png"])
+        paths = output_dir.paths(inputs, [f"{ending}.txt", f"{ending}.png"])
         for (graph, posed), (text, picture) in zip(problems, paths, strict=True):
             chosen = max(model.candidates(posed, settings.denoising_steps, settings.chains), key=np.count_nonzero)
             text.write_text("".join(f"{name}\n" for name in posed.named(chosen)), encoding="utf-8")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from scl_hf.data.locations import Location, find_splits
 from scl_hf.data.options import option
-from scl_hf.data.outputs import output_paths
+from scl_hf.data.outputs import Predictions
 from scl_hf.errors import InputError
 from scl_hf.tasks.nbody.model import SCLForNBody
 from scl_hf.tasks.nbody.systems import Systems, largest_batch
@@ -29,7 +28,7 @@ class NBodyPredictor(Predictor):
     options: type = NBodyPredictionOptions
 
     def predict_files(
-        self, model: Any, processor: None, inputs: Sequence[str], output_dir: Path, settings: Any
+        self, model: Any, processor: None, inputs: Sequence[str], output_dir: Predictions, settings: Any
     ) -> Iterator[str]:
         tables = []
         for name in inputs:
@@ -38,7 +37,7 @@ class NBodyPredictor(Predictor):
                 tables.append(read_particles(chain.from_iterable(sources), targets=None))
             except InputError as error:
                 raise InputError(str(error) if name in str(error) else f"{name}: {error}") from None
-        paths = output_paths(inputs, output_dir, [".predicted.csv", ".predicted.png"])
+        paths = output_dir.paths(inputs, [".predicted.csv", ".predicted.png"])
         for table, (text, picture) in zip(tables, paths, strict=True):
             systems = table.systems
             positions = predict_positions(model, systems, settings.denoising_steps)

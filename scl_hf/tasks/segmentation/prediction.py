@@ -7,7 +7,7 @@ from typing import Any
 
 from scl_hf.data.images import check_photos, image_files, open_photo
 from scl_hf.data.options import option
-from scl_hf.data.outputs import output_paths
+from scl_hf.data.outputs import Predictions
 from scl_hf.errors import InputError
 from scl_hf.tasks.segmentation.config import MULTIPLE, SegmentationConfig
 from scl_hf.training.task import PredictionOptions, Predictor
@@ -23,7 +23,7 @@ class MaskPredictor(Predictor):
     options: type = SegmentationPredictionOptions
 
     def predict_files(
-        self, model: Any, processor: None, inputs: Sequence[str], output_dir: Path, settings: Any
+        self, model: Any, processor: None, inputs: Sequence[str], output_dir: Predictions, settings: Any
     ) -> Iterator[str]:
         from scl_hf.tasks.segmentation.plot import draw_overlays, mask_image
 
@@ -34,7 +34,7 @@ class MaskPredictor(Predictor):
             raise InputError(f"There are only earlier predictions in {', '.join(inputs)}. Give photos.")
         check_photos(files)
         set_test_sides(model.config, settings.test_sides)
-        for path, (mask, overlay, steps) in zip(files, output_paths(files, output_dir, endings), strict=True):
+        for path, (mask, overlay, steps) in zip(files, output_dir.paths(files, endings), strict=True):
             photo = open_photo(path)
             masks = list(model.segment_steps(photo, settings.denoising_steps, last=not settings.show_steps))
             mask_image(masks[-1], classes).save(mask)

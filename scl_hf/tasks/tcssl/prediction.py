@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from scl_hf.data.images import check_photos, image_files, open_photo
-from scl_hf.data.outputs import write_csv
+from scl_hf.data.outputs import Predictions, write_csv
 from scl_hf.tasks.tcssl.pixels import processed
 from scl_hf.training.task import NoOptions, Predictor
 
@@ -18,13 +18,14 @@ class ClassPredictor(Predictor):
     options: type = NoOptions
 
     def predict_files(
-        self, model: Any, processor: Any, inputs: Sequence[str], output_dir: Path, settings: Any
+        self, model: Any, processor: Any, inputs: Sequence[str], output_dir: Predictions, settings: Any
     ) -> Iterator[str]:
         check_photos(files := image_files(inputs))
+        table = output_dir / "predictions.csv"
         rows = list(_classified(model, processor, files))
-        write_csv(output_dir / "predictions.csv", ["file", "label", "probability"], rows)
+        write_csv(table, ["file", "label", "probability"], rows)
         yield from (f"{path}: {label} ({probability:.0%})" for path, label, probability in rows[:20])
-        yield f"Saved {len(rows):,} in {output_dir / 'predictions.csv'}"
+        yield f"Saved {len(rows):,} in {table}"
 
 
 @torch.no_grad()

@@ -1,0 +1,1 @@
+# This model needs the scl-hf package.

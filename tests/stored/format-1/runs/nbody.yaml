@@ -1,0 +1,16 @@
+augment: true
+bf16: false
+disable_tqdm: true
+hidden_size: 8
+learning_rate: 0.003
+logging_steps: 1
+max_steps: 4
+num_layers: 1
+per_device_train_batch_size: 4
+report_to: none
+save_steps: 2
+task: nbody
+test_systems: 7
+train_systems: 16
+use_cpu: true
+validation_systems: 7

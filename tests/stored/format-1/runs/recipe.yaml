@@ -1,0 +1,11 @@
+bf16: false
+dataset_name: rows.jsonl
+disable_tqdm: true
+eval_size: 4
+learning_rate: 0.01
+logging_steps: 1
+max_steps: 4
+model_name_or_path: base
+per_device_train_batch_size: 4
+save_steps: 2
+use_cpu: true
