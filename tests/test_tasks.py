@@ -59,7 +59,7 @@ def mean_drop(folder):
 def test_predict_writes_the_tasks_files(run, tmp_path):
     task, folder = run
     scl("predict", folder / "out", small.an_input(task, tmp_path), "--output_dir", tmp_path / "predicted")
-    assert sorted(path.name for path in (tmp_path / "predicted").iterdir()) == WRITTEN[task]
+    assert sorted(path.name for path in (tmp_path / "predicted").glob("[!.]*")) == WRITTEN[task]
 
 
 def test_a_report_compares_a_run_with_its_supervised_control(run, tmp_path):

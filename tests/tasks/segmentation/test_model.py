@@ -157,6 +157,7 @@ def test_predict_writes_the_users_own_values_at_the_photos_upright_size(tmp_path
             "--denoising_steps=3",
         )
     assert sorted(os.listdir(tmp_path / "in")) == [
+        ".scl-predictions.json",
         "a.JPG",
         "a.JPG.overlay.png",
         "a.JPG.predicted.png",
