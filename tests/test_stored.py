@@ -8,22 +8,23 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, ViTImageProcessor
 
-from scl_hf import ConvNetConfig, ConvNetForImageClassification, TCSSLTrainer, TCSSLTrainingArguments
+from scl_hf import ConvNetConfig, ConvNetForImageClassification, SCLForCausalLM, TCSSLTrainer, TCSSLTrainingArguments
 from scl_hf.tasks.mis import Graph
 from scl_hf.tasks.mis.batch import as_example, collate
 from scl_hf.tasks.mis.data import GraphOptions, load_graphs
 from scl_hf.tasks.nbody.simulator import benchmark
 from tests import small
 
-FORMATS = sorted(Path(__file__).with_name("stored").glob("format-*"))
+STORED = Path(__file__).with_name("stored")
+FORMATS = [STORED / "format-1"]  # only language models have a later one
 
 
 @pytest.mark.parametrize("kind", ["model", "adapter"])
-@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
-def test_a_stored_model_gives_its_recorded_logits_and_tokens(folder, kind, monkeypatch):
-    monkeypatch.chdir(folder)  # the adapter names its base by a relative path
+@pytest.mark.parametrize(("version", "loader"), [(1, AutoModelForCausalLM), (1, SCLForCausalLM), (2, SCLForCausalLM)])
+def test_a_stored_model_gives_its_recorded_logits_and_tokens(version, loader, kind, monkeypatch):
+    monkeypatch.chdir(STORED / f"format-{version}")  # the adapter names its base by a relative path
     expected, ids = json.loads(Path("expected.json").read_text())[kind], torch.tensor([[0, 40, 41, 42]])
-    model = AutoModelForCausalLM.from_pretrained(kind)
+    model = loader.from_pretrained(kind)
     assert model(input_ids=ids).logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-4)
     tokens = model.generate(input_ids=ids, denoising_steps=5, max_new_tokens=12, eos_token_id=None)
     assert tokens[0].tolist() == expected["five_steps"]

@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from scl_hf import SCLForCausalLM, SCLTrainingArguments
 
 VOCABULARY = 258
+# The dense decoders, whose layers the tests of the fast path look into.
+DENSE = "cohere gemma gemma2 gemma3_text granite llama mistral olmo2 phi3 qwen2 qwen3 smollm3".split()  # noqa: SIM905
 QUIRKS = {
     "cohere": {"logit_scale": 0.3},
     "gemma2": {"sliding_window": 5, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.5},
@@ -32,11 +34,15 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 
-def backbone(architecture="llama", **overrides):
+def settings(architecture, **overrides):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     rest = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None, "initializer_range": 0.2}
-    config = AutoConfig.for_model(architecture, **sizes | heads | rest | QUIRKS.get(architecture, {}) | overrides)
+    return sizes | heads | rest | QUIRKS.get(architecture, {}) | overrides
+
+
+def backbone(architecture="llama", **overrides):
+    config = AutoConfig.for_model(architecture, **settings(architecture, **overrides))
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config).eval()
 

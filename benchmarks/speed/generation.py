@@ -17,7 +17,7 @@ from benchmarks.measuring import DEVICE, Finding, Target, alone, in_turns, peak_
 from benchmarks.speed.inputs import SHIPPED_ROWS, located, shape
 from scl_hf import SCLConfig, SCLForCausalLM
 from scl_hf.cli.main import main
-from scl_hf.lm import chat
+from scl_hf.lm import inference
 from scl_hf.lm.decoding import Denoising
 
 PROMPTS = (16, 512)  # tokens
@@ -60,7 +60,7 @@ def _save_with_head(name: str, folder: Path) -> None:
 
 def _time(name: str, folder: Path, new: int, repeats: int, compile: bool) -> tuple[list[dict[str, float]], str, float]:
     stock = AutoModelForCausalLM.from_pretrained(name, device_map={"": DEVICE})
-    model, tokenizer = chat.load_for_inference(str(folder))
+    model, tokenizer = inference.load_for_inference(str(folder))
     tokenizer.chat_template = None
     text = tokenizer(SHIPPED_ROWS.read_text(encoding="utf-8")[:9000])["input_ids"]
     compiled = CompileConfig(fullgraph=True, mode="default" if DEVICE.type == "cpu" else "reduce-overhead")
@@ -76,7 +76,10 @@ def _time(name: str, folder: Path, new: int, repeats: int, compile: bool) -> tup
 
     def command(prompt: list[int]) -> None:
         """Loading counts as start-up."""
-        with patch.object(chat, "load_for_inference", return_value=(model, tokenizer)), redirect_stdout(io.StringIO()):
+        with (
+            patch.object(inference, "load_for_inference", return_value=(model, tokenizer)),
+            redirect_stdout(io.StringIO()),
+        ):
             main(["generate", str(folder), "--prompt", tokenizer.decode(prompt), f"--max_new_tokens={new}"])
 
     def sides(prompt: list[int]) -> dict[str, Callable[[], None]]:

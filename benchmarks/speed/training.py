@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.measuring import BF16, DEVICE, Finding, Target, alone, matrix_rate, peak_mib, show
 from benchmarks.speed.inputs import Row, length, located, steps_of
 from benchmarks.speed.sides import Job, Runner, Side, Step
-from scl_hf.lm.fast.loss import VocabularyProjection
+from scl_hf.lm.fast.loss import FusedLoss, LogitTransform
 from scl_hf.lm.fast.prefixes import shared_prefixes
 from scl_hf.training.model import IGNORE
 
@@ -150,12 +150,11 @@ def _compare(job: Job, options: argparse.Namespace) -> tuple[dict[str, Result | 
 
 def loss_memory(tokens: int = 4096, width: int = 576, vocabulary: int = 49_152) -> float:
     """MiB that both terms and their backward pass add to the peak, the vocabulary matrix's gradient included."""
-    projection = VocabularyProjection(width, vocabulary, bias=False, device=DEVICE)
+    fused = FusedLoss(torch.nn.Linear(width, vocabulary, bias=False, device=DEVICE), LogitTransform())
     first, second = (torch.randn(tokens, width, device=DEVICE, requires_grad=True) for _ in range(2))
     labels = torch.randint(vocabulary, (tokens,), device=DEVICE)
     before = peak_mib()
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=BF16):
-        loss = projection.cross_entropy(first, labels=labels, cap=None)[0]
-        loss = loss + projection.logit_mse(first, other=second, cap=None)
+        loss = fused.cross_entropy(first, labels).total + fused.logit_mse(first, second)
     loss.backward()
     return peak_mib() - before

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from scl_hf.lm.chat import answer, load_for_inference
+    from scl_hf.lm.chat import answer
+    from scl_hf.lm.inference import load_for_inference
 
     settings = _settings(arguments)
     model, tokenizer = load_for_inference(arguments.model, arguments.dtype)

@@ -1,23 +1,13 @@
 """Answering in the prompt format that a model was trained on."""
 
+import sys
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from scl_hf.errors import InputError
 from scl_hf.lm.data import encode_prompt
-from scl_hf.lm.model import SCLForCausalLM
-from scl_hf.training.checkpoints import locate
-from scl_hf.training.hardware import default_device, has_fast_bf16
-
-
-def load_for_inference(name: str, dtype: str | None = None) -> tuple[Any, PreTrainedTokenizerBase]:
-    """An SCL model, adapter or plain model on the best device, by default in bf16 where that is fast."""
-    device = default_device()
-    dtype = dtype or ("bfloat16" if has_fast_bf16(device) else "float32")
-    model = SCLForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype), device_map={"": device})
-    return model.eval(), AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
 
 
 def answer(
@@ -28,7 +18,7 @@ def answer(
         prompt = encode_prompt(tokenizer, messages)
     else:
         prompt = tokenizer("".join(message["content"] for message in messages))["input_ids"]
-    limit = model.config.max_position_embeddings
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if not 0 < len(prompt) < limit:
         raise InputError(f"The prompt has {len(prompt)} tokens, and this model takes from 1 to {limit - 1}.")
     inputs = torch.tensor([prompt], device=model.device)

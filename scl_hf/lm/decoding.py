@@ -1,34 +1,52 @@
 """Iterative denoising inside transformers' own sampling loop."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from scl_hf.compat.causal_lm import wrap_logits_processors
 from scl_hf.core import Hint, fold, fresh_keys, multistep
 from scl_hf.errors import InputError
 
-if TYPE_CHECKING:
-    from scl_hf.lm.model import SCLForCausalLM
+
+def generate(model: Any, steps: int, from_noise: bool, *args: Any, **kwargs: Any) -> Any:
+    """The `generate` of an `SCLForCausalLM`'s backbone, with `steps` predictions a token."""
+    if not model.config.denoises:
+        raise InputError("This model was not trained with hints, so it cannot denoise. Use denoising_steps=1.")
+    if kwargs.get("assistant_model") is not None:
+        raise Denoising.refusal("Assisted decoding")
+    if kwargs.get("cache_implementation") == "paged":
+        raise Denoising.refusal("Continuous batching")
+    denoising = Denoising(model, steps, from_noise)
+    stock = model.runner.with_lm_head(denoising.keep_state)
+    wrap_logits_processors(stock, denoising.wrap)
+    return stock.generate(*args, **kwargs)
 
 
 class Denoising(LogitsProcessor):
     """Refines the logits of each new token, for one call of `generate`.
 
-    `forward` leaves the backbone's state here, so only the head runs again. Each step picks its guess as the last
+    The backbone leaves its state here, so only the head runs again. Each step picks its guess as the last one
     will, after the user's processors: feeding back an argmax would make sampling collapse to greedy decoding.
     """
 
-    state: Tensor  # [rows, d], of the last position
+    state: Tensor  # [batch, d], of the last position
     process: Callable[[Tensor, Tensor], Tensor]
     sample: bool
 
-    def __init__(self, model: "SCLForCausalLM", steps: int, from_noise: bool) -> None:
+    def __init__(self, model: Any, steps: int, from_noise: bool) -> None:
         self.model, self.steps, self.from_noise = model, steps, from_noise
 
-    def wrap(self, process: Callable[[Tensor, Tensor], Tensor], config: GenerationConfig) -> None:
+    def keep_state(self, state: Tensor) -> Tensor:
+        """Stands in for `lm_head`."""
+        self.state = state[:, -1]
+        logits: Tensor = self.model.hint_free_logits(state)
+        return logits
+
+    def wrap(self, process: LogitsProcessorList, config: GenerationConfig) -> LogitsProcessorList:
         """Take over the processors that `generate` has prepared."""
         unusable = {
             "Beam search": (config.num_beams or 1) > 1,
@@ -40,6 +58,7 @@ class Denoising(LogitsProcessor):
             if used:
                 raise self.refusal(name)
         self.process, self.sample = process, bool(config.do_sample)
+        return LogitsProcessorList([self])
 
     @staticmethod
     def refusal(name: str) -> InputError:
@@ -60,10 +79,9 @@ class Denoising(LogitsProcessor):
 
         def choose(scores: Tensor) -> Tensor:
             tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self.sample else scores.argmax(-1)
-            return model.embed_labels(tokens)
+            embedded: Tensor = model.embed_labels(tokens.to(state.device))
+            return embedded
 
-        first = (
-            denoise(noise.start(state, keys, from_noise=True)) if self.from_noise else self.process(input_ids, scores)
-        )
+        first = denoise(model.first_hint(keys, True)) if self.from_noise else self.process(input_ids, scores)
         *_, last = multistep(first, keys, self.steps, noise=noise, denoise=denoise, choose=choose)
         return last

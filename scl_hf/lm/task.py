@@ -13,16 +13,18 @@ from transformers.utils import find_adapter_config_file
 
 from scl_hf.data import digest, load_splits
 from scl_hf.errors import InputError
+from scl_hf.lm.adapters import add_adapter, adopt_adapter
 from scl_hf.lm.arguments import SCLTrainingArguments
+from scl_hf.lm.backbone import is_quantized, name_of, stop_tokens
 from scl_hf.lm.chat import answer
-from scl_hf.lm.config import SCLConfig, check_architecture
+from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize
 from scl_hf.lm.evaluation.scorer import BenchmarkScorer
-from scl_hf.lm.loading import HUB_ARGUMENTS, checksum
+from scl_hf.lm.loading import HUB_ARGUMENTS, auto_class, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
 from scl_hf.lm.trl_keys import translate_keys
-from scl_hf.training.adapters import with_adapter
+from scl_hf.training.adapters import refuse_second_adapter
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.config import settings_of
 from scl_hf.training.keys import Given
@@ -32,8 +34,8 @@ USAGE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 name = {name!r}
-tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
-model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForCausalLM.from_pretrained(name)
 messages = [{{"role": "user", "content": "Name a primary colour."}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0], skip_special_tokens=True))"""
@@ -69,45 +71,20 @@ class CausalLMTask(Task):
         return preview(train, held_out, tokenizer, args, color=os.isatty(1) and "NO_COLOR" not in os.environ)
 
     def prepare_model(self, model: Any, processor: Any, train: Any, args: Any, peft_config: Any) -> tuple[Any, Any]:
-        model, processor, resized = self._wrap(model, processor, train, args, adapter=peft_config is not None)
-        model.config.update(settings_of(args))
-        model.set_objective(model.config.objective)
-        return with_adapter(model, peft_config, resized), processor
-
-    def _wrap(
-        self, model: Any, processor: Any, train: Any, args: SCLTrainingArguments, *, adapter: bool
-    ) -> tuple[Any, Any, list[str]]:
-        if isinstance(model, str | os.PathLike):
-            arguments = _loading_arguments(args)
-            hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
-            if processor is None:
-                processor = AutoTokenizer.from_pretrained(locate(model), trust_remote_code=False, **hub)
-            frozen = adapter or find_adapter_config_file(locate(model), **hub)
-            if args.bf16 and (frozen or args.deepspeed_plugin is not None):
-                # Frozen weights gain nothing from float32, and DeepSpeed would cast the rest anyway.
-                arguments = {"dtype": torch.bfloat16} | arguments
-            model = SCLForCausalLM.from_backbone(model, **arguments)
-        elif not isinstance(getattr(model, "config", None), SCLConfig):
-            model = SCLForCausalLM.from_backbone(model)
-        _check_trainable(model, adapter)
-        if processor is None and model.name_or_path:
-            processor = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+        model, processor = _wrap(model, processor, args, adapter=peft_config is not None)
+        refuse_second_adapter(model, peft_config)
+        _check_trainable(model, peft_config is not None)
         if args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = False
-        if processor is None:  # tokenised rows need none
-            return model, None, []
-
-        stops = choose_format(processor, train, args) if train is not None else []
-        known = model.generation_config.eos_token_id
-        model.generation_config.eos_token_id = list(dict.fromkeys([*stops, *_as_list(known)])) or None
-        model.generation_config.pad_token_id = model.config.text_config.pad_token_id = processor.pad_token_id
-        model.generation_config.use_cache = model.config.text_config.use_cache = True
-        if len(processor) <= model.config.vocab_size:
-            return model, processor, []
+        # Tokenised examples need no tokenizer.
+        resized = [] if processor is None else _fit_to_tokenizer(model, processor, train, args)
+        model.config.update(settings_of(args))
+        if args.router_aux_loss_coef is not None:
+            model.config.set_router_weight(args.router_aux_loss_coef)
+        model.set_objective(model.config.objective)
         if isinstance(model, PeftModel):
-            raise InputError("The tokenizer has new tokens, which this adapter cannot learn. Start a new adapter.")
-        model.resize_token_embeddings(len(processor))
-        return model, processor, ["embed_tokens", "lm_head"]
+            return adopt_adapter(model), processor
+        return model if peft_config is None else add_adapter(model, peft_config, resized), processor
 
     def prepare(self, dataset: Any, model: Any, processor: Any, args: SCLTrainingArguments, split: str) -> Any:
         if processor is not None:
@@ -127,12 +104,46 @@ class CausalLMTask(Task):
         return {"pipeline_tag": "text-generation"}, USAGE.format(name=repo_id)
 
 
+def _wrap(model: Any, tokenizer: Any, args: SCLTrainingArguments, *, adapter: bool) -> tuple[Any, Any]:
+    """An `SCLForCausalLM`, or an adapter around one, and its tokenizer if it has one."""
+    if isinstance(model, str | os.PathLike):
+        arguments = _loading_arguments(args)
+        hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
+        if tokenizer is None:
+            tokenizer = AutoTokenizer.from_pretrained(locate(model), trust_remote_code=False, **hub)
+        frozen = adapter or find_adapter_config_file(locate(model), **hub)
+        if args.bf16 and (frozen or args.deepspeed_plugin is not None):
+            # Frozen weights gain nothing from float32, and DeepSpeed would cast the rest anyway.
+            arguments = {"dtype": torch.bfloat16} | arguments
+        model = SCLForCausalLM.from_backbone(model, **arguments)
+    elif not isinstance(getattr(model, "config", None), SCLConfig):
+        model = SCLForCausalLM.from_backbone(model)
+    if tokenizer is None and model.name_or_path:
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+    return model, tokenizer
+
+
+def _fit_to_tokenizer(model: Any, tokenizer: Any, train: Any, args: SCLTrainingArguments) -> list[str]:
+    """Give the model the data's stop tokens and room for new tokens. Returns the modules that have grown."""
+    stops = choose_format(tokenizer, train, args) if train is not None else []
+    generation = model.generation_config
+    generation.eos_token_id = list(dict.fromkeys([*stops, *stop_tokens(generation)])) or None
+    generation.pad_token_id = tokenizer.pad_token_id
+    generation.use_cache = model.config.get_text_config().use_cache = True
+    if len(tokenizer) <= model.config.vocab_size:
+        return []
+    if isinstance(model, PeftModel):
+        raise InputError("The tokenizer has new tokens, which this adapter cannot learn. Start a new adapter.")
+    model.resize_token_embeddings(len(tokenizer))
+    return [name_of(module, model) for module in (model.get_input_embeddings(), model.get_output_embeddings())]
+
+
 def _open(options: CausalLMOptions, args: SCLTrainingArguments) -> tuple[PreTrainedTokenizerBase, Any, Any]:
     """The tokenizer, fitted to the data's format, and the raw examples to train and to evaluate on."""
     name, hub = locate(options.model_name_or_path), options.hub_arguments()
     if not find_adapter_config_file(name, revision=options.model_revision):
         config = AutoConfig.from_pretrained(name, **hub)
-        check_architecture(config.text_config if isinstance(config, SCLConfig) else config)
+        auto_class(config.text_config if isinstance(config, SCLConfig) else config, name)  # before the data is read
     tokenizer = AutoTokenizer.from_pretrained(name, **hub)
     train, held_out = load_splits(options, args.seed_for_data)
     choose_format(tokenizer, train, args)
@@ -151,7 +162,7 @@ def _check_trainable(model: Any, adapter: bool) -> None:
         raise InputError("A model spread by device_map cannot be trained. Use accelerate launch with ZeRO-3 or FSDP2.")
     if isinstance(model, PeftModel):
         return
-    if "quantization_config" in model.config.__dict__ and not adapter:
+    if is_quantized(model) and not adapter:
         raise InputError("A quantised model can be trained only through an adapter. Set use_peft: true.")
     if adapter and len({model.config.backbone_checksum, checksum(model)} - {None}) > 1:
         raise InputError(
@@ -162,7 +173,3 @@ def _check_trainable(model: Any, adapter: bool) -> None:
 
 def _loading_arguments(args: SCLTrainingArguments) -> dict[str, Any]:
     return dict(args.model_init_kwargs) if isinstance(args.model_init_kwargs, dict) else {}
-
-
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else ids

@@ -9,7 +9,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from scl_hf.core import fold, multistep
-from scl_hf.lm.fast.documents import Documents, learned_tokens
+from scl_hf.lm.fast.packing import PackedBatch
 from scl_hf.training.model import DiagnosticCase, Totals
 
 TOKENS_AT_A_TIME = 512
@@ -21,7 +21,7 @@ def token_cases(model: Any, batch: Mapping[str, Tensor]) -> Iterator[DiagnosticC
 
 def _case(model: Any, state: Tensor, previous: Tensor, targets: Tensor) -> DiagnosticCase:
     noise, denoise, keys = model.noise(), partial(model.denoise, state), fold(previous, 0)  # as in greedy decoding
-    first = denoise(noise.start(state, keys, from_noise=model.config.start_from_noise))
+    first = denoise(model.first_hint(keys, True) if model.config.denoises and model.config.start_from_noise else None)
 
     def guess(hidden: Tensor) -> Tensor:
         embedded: Tensor = model.embed_labels(model.project(hidden).argmax(-1))
@@ -41,15 +41,8 @@ def _case(model: Any, state: Tensor, previous: Tensor, targets: Tensor) -> Diagn
 def _labelled_positions(model: Any, batch: Mapping[str, Tensor]) -> Iterable[tuple[Tensor, ...]]:
     """The backbone's state, the token that it stands on, and the label to predict, in pieces."""
     batch = send_to_device(batch, model.device)
-    real, positions = batch["attention_mask"].bool(), batch.get("position_ids")
-    documents = Documents.of(real, positions)
-    state, _ = model.encode(
-        input_ids=documents.pack(batch["input_ids"]), **documents.backbone_arguments(model.config.text_config)
-    )
-    rows, columns = learned_tokens(batch["labels"], real, positions).nonzero(as_tuple=True)
-    parts = (
-        documents.unpack(state)[rows, columns - 1],
-        batch["input_ids"][rows, columns - 1],
-        batch["labels"][rows, columns],
-    )
+    ids, labels, positions = batch["input_ids"], batch["labels"], batch.get("position_ids")
+    packed = PackedBatch.of(batch["attention_mask"], positions, labels, ids).to(model.device)
+    states = model.runner.encode(packed, "input_ids", ids, positions is not None).states
+    parts = states.of(packed.predictors), ids.flatten()[packed.label_index - 1], labels.flatten()[packed.label_index]
     return zip(*(part.split(TOKENS_AT_A_TIME) for part in parts), strict=True)

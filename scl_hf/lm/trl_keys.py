@@ -9,7 +9,6 @@ FIXED_TRL_KEYS: dict[str, tuple[str, ...] | None] = {
     "dataset_kwargs": ("null", "none", "{}"),
     "eval_packing": None,
     "ignore_bias_buffers": ("false",),
-    "lora_target_parameters": ("null", "none"),
     "lora_task_type": ("causal_lm",),
     "loss_type": ("nll", "chunked_nll"),
     "packing_strategy": ("bfd",),
@@ -17,7 +16,6 @@ FIXED_TRL_KEYS: dict[str, tuple[str, ...] | None] = {
     "pad_token": None,
     "padding_free": None,
     "remove_unused_columns": None,
-    "router_aux_loss_coef": None,
     "shuffle_dataset": None,
     "truncation_mode": ("keep_start",),
 }

@@ -66,7 +66,7 @@ class TaskTrainer(SavingTrainer):
         self.model, self.processing_class = task.prepare_model(
             model, processing_class, train_dataset, self.args, peft_config
         )
-        self._cast_trained_weights()
+        self.cast_trained_weights()
         super().__init__(
             model=self.model,
             args=self.args,
@@ -91,7 +91,7 @@ class TaskTrainer(SavingTrainer):
         """The output of a model in evaluation mode, with `totals` that have one row an example."""
         raise NotImplementedError
 
-    def _cast_trained_weights(self) -> None:
+    def cast_trained_weights(self) -> None:
         if self.args.deepspeed_plugin is not None:  # it keeps float32 copies of its own, and uses no autocast
             dtype = torch.bfloat16 if self.args.bf16 else None
         else:  # updates of 1e-5 vanish in half-precision weights

@@ -43,21 +43,24 @@ class StoredConfig(PreTrainedConfig):
     # Auto class -> the name in `scl_hf` that it loads. The package's own models fill this in.
     remote_classes: ClassVar[dict[str, str]] = {}
 
+    newest_format: ClassVar[int] = FORMAT_VERSION
+
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise InputError(
-                f"This model is stored in format {self.format_version}, and this scl-hf reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade scl-hf."
-            )
+        self.check_format(self.format_version)
         super().__post_init__(**kwargs)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *, adapter: bool = False, **kwargs: Any) -> None:
-        """Save the config beside a stub through which `trust_remote_code=True` finds the installed package.
+    @classmethod
+    def check_format(cls, version: int) -> None:
+        if version > cls.newest_format:
+            raise InputError(
+                f"This model is stored in format {version}, and this scl-hf reads formats up to "
+                f"{cls.newest_format}. Upgrade scl-hf."
+            )
 
-        `adapter` tells subclasses that the folder holds an adapter, not all the weights.
-        """
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
+        """Save the config beside a stub through which `trust_remote_code=True` finds the installed package."""
         if self.remote_classes:
             folder = Path(save_directory)
             folder.mkdir(parents=True, exist_ok=True)

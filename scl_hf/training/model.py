@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -78,6 +79,14 @@ class SCLPreTrainedModel(StoredModel):
     def while_training(self) -> AbstractContextManager[None]:
         """Changes to the model that last as long as `SCLTrainer.train` runs."""
         return nullcontext()
+
+    def for_checkpoint(self, trained: nn.Module, folder: Path) -> nn.Module | None:
+        """What to train in place of `trained`, this model or its adapter, if an older checkpoint has other weights."""
+        return None
+
+    def load_checkpoint(self, folder: Path) -> bool:
+        """Load a checkpoint's weights and return True, or leave that to Trainer."""
+        return False
 
     def diagnostic_cases(self, batch: Mapping[str, Tensor], number: int) -> Iterator[DiagnosticCase]:
         """What `scl report` draws its curves from, for the held-out batch with this `number`."""

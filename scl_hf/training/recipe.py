@@ -39,6 +39,7 @@ class PeftOptions:
     lora_alpha: int = 32
     lora_dropout: float = 0.05
     lora_target_modules: list[str] | None = None  # every linear layer of the backbone
+    lora_target_parameters: list[str] | None = None  # with neither, also the stacked weights of experts
     lora_modules_to_save: list[str] | None = None
     use_rslora: bool = False
     use_dora: bool = False
@@ -53,6 +54,7 @@ class PeftOptions:
             lora_alpha=self.lora_alpha,
             lora_dropout=self.lora_dropout,
             target_modules=targets[0] if targets and pattern else targets,  # all-linear, or a regular expression
+            target_parameters=self.lora_target_parameters,
             modules_to_save=self.lora_modules_to_save,
             use_rslora=self.use_rslora,
             use_dora=self.use_dora,

@@ -8,18 +8,18 @@ import torch
 from peft import PeftConfig
 from torch import Tensor, nn
 from transformers import TrainingArguments
-from transformers.trainer_utils import TrainOutput
 
 from scl_hf.core import fold
 from scl_hf.errors import InputError
 from scl_hf.training.base import TaskTrainer
+from scl_hf.training.checkpoint_weights import ResumingTrainer
 from scl_hf.training.collation import KeyedCollator
 from scl_hf.training.config import settings_of
 from scl_hf.training.registry import default_task, get_task
 from scl_hf.training.task import Task
 
 
-class SCLTrainer(TaskTrainer):
+class SCLTrainer(TaskTrainer, ResumingTrainer):
     """Trains an SCL model on raw or prepared examples. Takes `Trainer`'s arguments, and:
 
     Args:
@@ -81,10 +81,6 @@ class SCLTrainer(TaskTrainer):
                 optimizer.add_param_group({**group, "params": moved, "lr": rate})
         optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
         return optimizer
-
-    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        with self.scl_model.while_training():
-            return super().train(*args, **kwargs)
 
     def compute_loss(
         self,

@@ -3,7 +3,7 @@ import io
 import pytest
 
 from scl_hf.cli.main import main
-from scl_hf.lm import chat
+from scl_hf.lm import inference
 from tests import tiny
 
 ANSWERS = {"Hi": "Hello!", "Bye": "See you."}
@@ -79,5 +79,5 @@ def test_a_missing_folder_is_one_line(tmp_path):
     ("fast", "asked", "expected"), [(1, None, "bf"), (0, None, "float32"), (1, "float32", "float32")]
 )
 def test_it_runs_in_bf16_where_that_is_fast_unless_told_otherwise(backbone_folder, monkeypatch, fast, asked, expected):
-    monkeypatch.setattr(chat, "has_fast_bf16", lambda device: fast)
-    assert str(chat.load_for_inference(backbone_folder, asked)[0].dtype).startswith(f"torch.{expected}")
+    monkeypatch.setattr(inference, "has_fast_bf16", lambda device: fast)
+    assert str(inference.load_for_inference(backbone_folder, asked)[0].dtype).startswith(f"torch.{expected}")

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from scl_hf import SCLForCausalLM, SCLTrainer
 from scl_hf.cli.main import main
 from scl_hf.errors import InputError
-from scl_hf.lm.export import FOLDABLE, export
+from scl_hf.lm.export import export
 from tests import tiny
 
 
@@ -25,22 +25,25 @@ def load_stock(folder):
     return model
 
 
-@pytest.mark.parametrize("architecture", FOLDABLE)
-@pytest.mark.parametrize("variant", [{}, {"tie_word_embeddings": True, "hidden_act": "gelu"}])
-def test_the_exported_model_has_our_logits_and_greedy_tokens(architecture, variant, tmp_path):
-    model = tiny.model(architecture, **variant)
-    export(save(model, tmp_path / "scl"), tmp_path / "stock")
-    stock = load_stock(tmp_path / "stock")
-    assert (stock.config.model_type, stock.config.num_hidden_layers) == (architecture, 3)
-    torch.testing.assert_close(tiny.logits(stock), tiny.logits(model), rtol=0, atol=1e-4)
-    prompt = tiny.batch()["input_ids"][:1]
-    assert torch.equal(stock.generate(prompt, max_new_tokens=8), model.generate(prompt, max_new_tokens=8))
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_model_is_cast_and_keeps_its_head(architecture, tmp_path):
+    model = tiny.model(architecture)
+    export(save(model, tmp_path / "scl"), tmp_path / "stock", "bfloat16")
+    assert load_stock(tmp_path / "stock").dtype == torch.bfloat16
+    exported = SCLForCausalLM.from_pretrained(tmp_path / "stock")
+    torch.testing.assert_close(exported.state_dict(), model.bfloat16().state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     "lora",
-    [{}, {"use_dora": True}, {"modules_to_save": ["embed_tokens"]}, {"target_modules": ["embed_tokens", "q_proj"]}],
+    [
+        {},
+        {"use_dora": True},
+        {"modules_to_save": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        {"target_modules": ["lm_head"]},
+    ],
 )
 def test_an_adapter_is_merged_even_if_it_trained_the_embeddings(tied, lora, tmp_path):
     base = tiny.save_backbone(tmp_path / "base", tie_word_embeddings=tied)
@@ -93,23 +96,13 @@ def test_qlora_trains_evaluates_saves_reloads_and_exports(recipe, tmp_path):
     torch.testing.assert_close(tiny.logits(load_stock(tmp_path / "stock")), tiny.logits(model), rtol=0, atol=1e-3)
 
 
-def test_what_cannot_be_exact_is_announced_at_training_and_refused_by_name(tmp_path, caplog):
-    run = SCLTrainer(
-        tiny.backbone("gemma2"), tiny.arguments(tmp_path / "scl"), None, tiny.rows(4), None, tiny.tokenizer()
-    )
-    assert "`scl export` will refuse" in caplog.text
-    run.save_model()
-    with pytest.raises(InputError, match="not of gemma2"):
-        export(str(tmp_path / "scl"), tmp_path / "stock")
-    assert not (tmp_path / "stock").exists()
-
-
 def test_a_folder_with_files_is_not_overwritten(tmp_path):
     with pytest.raises(InputError, match="not an empty folder"):
         export(save(tiny.model(), tmp_path), tmp_path)
 
 
-def test_a_model_that_decodes_from_noise_is_refused(tmp_path):
+def test_a_model_that_decodes_from_noise_is_exported_with_a_warning(tmp_path, caplog):
     model = SCLForCausalLM.from_backbone(tiny.model(), start_from_noise=True)
-    with pytest.raises(InputError, match="start_from_noise"):
-        export(save(model, tmp_path / "scl"), tmp_path / "stock")
+    export(save(model, tmp_path / "scl"), tmp_path / "stock")
+    assert "decode in one step from no hint" in caplog.text
+    assert SCLForCausalLM.from_pretrained(tmp_path / "stock").config.start_from_noise

@@ -3,17 +3,16 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, pipeline
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, pipeline
 
 from scl_hf import SCLConfig, SCLForCausalLM
 from scl_hf.errors import InputError
-from scl_hf.lm.config import ARCHITECTURES
 from tests import tiny
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "granite", "gpt2"])
 def test_a_fresh_wrap_gives_its_backbones_logits_and_nll(architecture):
-    backbone, batch = tiny.backbone(architecture), tiny.batch()
+    backbone, batch = tiny.backbone(architecture, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0), tiny.batch()
     expected = backbone(**batch)
     model = SCLForCausalLM.from_backbone(copy.deepcopy(backbone))
     torch.testing.assert_close(model(**batch).logits, expected.logits, rtol=0, atol=1e-5)
@@ -28,12 +27,11 @@ def test_a_fresh_wrap_gives_its_backbones_logits_and_nll(architecture):
 @pytest.mark.parametrize("architecture", ["granite", "cohere", "gemma2"])
 def test_the_consistency_term_sees_scaled_and_capped_logits(architecture):
     model = tiny.model(architecture)
-    states = torch.randn(2, 6, 32)
-    first, second = (model.denoise(state) for state in states)
+    states, losses = torch.randn(2, 6, 32), model.runner.losses()
     backbone = tiny.backbone(architecture)
-    backbone.model.norm.register_forward_pre_hook(lambda module, inputs: model.scl_head(states))
+    backbone.lm_head.register_forward_pre_hook(lambda module, inputs: states)
     logits = backbone(input_ids=torch.zeros(2, 6, dtype=torch.long)).logits
-    torch.testing.assert_close(model.consistency_loss(first, second), (logits[0] - logits[1]).square().mean(1).sum())
+    torch.testing.assert_close(losses.logit_mse(*states), (logits[0] - logits[1]).square().mean(1).sum())
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -71,21 +69,43 @@ def test_a_batch_with_nothing_to_learn_gives_zero_loss_and_a_gradient_for_every_
     assert all(weight.grad is not None and not weight.grad.any() for weight in model.parameters())
 
 
-def test_another_architecture_is_refused_by_name():
-    gpt2 = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_layer=1, n_embd=8, n_head=1, vocab_size=9))
-    with pytest.raises(InputError, match="'gpt2' is not supported"):
-        SCLForCausalLM.from_backbone(gpt2)
+def test_a_model_that_predicts_no_tokens_is_refused(tmp_path):
+    with pytest.raises(InputError, match="LlamaModel has no lm_head"):
+        SCLForCausalLM.from_backbone(tiny.backbone().model)
+    AutoConfig.for_model("vit").save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="vit, which is no causal language model"):
+        SCLForCausalLM.from_backbone(tmp_path)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3", "phi3"])
 @pytest.mark.parametrize("tied", [False, True])
-def test_auto_classes_reload_the_same_model(architecture, tied, tmp_path):
-    model = tiny.model(architecture, tie_word_embeddings=tied)
+def test_the_saved_folder_is_the_backbone_with_the_head_beside_it(tied, tmp_path):
+    model = tiny.model(tie_word_embeddings=tied)
     model.save_pretrained(tmp_path)
+    files = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")}
+    assert files == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "scl/config.json",
+        "scl/head.safetensors",
+    }
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert type(loaded) is SCLForCausalLM
+    assert type(loaded) is LlamaForCausalLM
     assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == tied
     assert torch.equal(tiny.logits(loaded), tiny.logits(model))
+
+    SCLForCausalLM.from_backbone(model, objective="supervised").save_pretrained(tmp_path)
+    assert SCLForCausalLM.from_pretrained(tmp_path).scl_head is None
+
+
+@pytest.mark.slow
+def test_a_saved_model_loads_in_a_process_without_the_package(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    script = "import sys, torch, transformers; sys.modules['scl_hf'] = None\n"
+    script += "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=False)\n"
+    script += "print(model(torch.tensor([[0, 5, 6]])).logits[0, -1, :8].tolist())"
+    expected = tiny.model()(torch.tensor([[0, 5, 6]])).logits[0, -1, :8].tolist()
+    assert json.loads(tiny.python("-c", script, tmp_path)) == pytest.approx(expected, abs=1e-5)
 
 
 def test_loading_does_not_initialise_over_the_saved_head_and_wrapping_keeps_it(tmp_path):
@@ -114,11 +134,15 @@ def test_a_bf16_checkpoint_is_wrapped_in_float32(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     tiny.model().save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    assert config["format_version"] == 1
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2}))
+    path = tmp_path / "scl" / "config.json"
+    config = json.loads(path.read_text())
+    assert config["format_version"] == 2
+    path.write_text(json.dumps(config | {"format_version": 3}))
     with pytest.raises(InputError, match="Upgrade scl-hf"):
-        AutoModelForCausalLM.from_pretrained(tmp_path)
+        SCLForCausalLM.from_pretrained(tmp_path)
+    path.write_text("{")
+    with pytest.raises(InputError, match=r"scl/config\.json is damaged"):
+        SCLForCausalLM.from_pretrained(tmp_path)
 
 
 def test_pickled_weights_are_not_loaded(tmp_path):
@@ -143,9 +167,10 @@ def test_an_added_token_can_be_a_label(tied, tmp_path):
 def test_the_text_generation_pipeline_denoises(tmp_path):
     model, tokenizer = tiny.model(), tiny.tokenizer()
     model.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
     settings = {"max_new_tokens": 8, "do_sample": False, "denoising_steps": 5}
-    result = pipeline("text-generation", str(tmp_path), device="cpu")("Hello", return_tensors=True, **settings)
+    result = pipeline("text-generation", SCLForCausalLM.from_pretrained(tmp_path), tokenizer=tokenizer, device="cpu")(
+        "Hello", return_tensors=True, **settings
+    )
     expected = model.generate(**tokenizer("Hello", return_tensors="pt"), **settings)
     assert result[0]["generated_token_ids"] == expected[0].tolist()
 

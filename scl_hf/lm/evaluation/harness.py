@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from lm_eval.models.huggingface import HFLM
@@ -24,13 +23,15 @@ class SharingLM(HFLM):
     """For an `SCLForCausalLM`, with or without a head or an adapter. Prompts, cuts and stops stay lm-eval's."""
 
     def __init__(self, model: Any, tokenizer: Any, batch_size: int, denoising_steps: int) -> None:
-        # Tying the weights again, as lm-eval would, fails on an adapter that has trained its embeddings.
-        with patch.object(model, "tie_weights"):
-            super().__init__(model, backend="causal", tokenizer=tokenizer, batch_size=batch_size)
+        super().__init__(model, backend="causal", tokenizer=tokenizer, batch_size=batch_size)
         self.denoising_steps = denoising_steps
         self._progress = tqdm(disable=True)
+        # Off the fast path, a cache may hold more than keys and values, and left padding may reach the state.
+        self._attends_only = model.runner.packing_obstacle is None
         # LongRoPE picks its frequencies by the length of the whole input, so a prefix has no keys of its own.
-        self._shares = "longrope" not in str(getattr(model.config.text_config, "rope_parameters", ""))
+        self._shares = self._attends_only and "longrope" not in str(
+            getattr(model.config.get_text_config(), "rope_parameters", "")
+        )
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         return self._task_by_task(requests, self._generate, disable_tqdm)
@@ -71,15 +72,18 @@ class SharingLM(HFLM):
         defaults = self.model.generation_config
         # Transformers repeats the rows for these, but not a cache that it is given.
         repeats = (settings.get(name, getattr(defaults, name)) for name in ("num_beams", "num_return_sequences"))
-        if all(count in (None, 1) for count in repeats):
+        if self._attends_only and all(count in (None, 1) for count in repeats):
             cache = self._prefix.cache_for(context, settings["attention_mask"], fresh=1)
             settings |= {"cache": cache, "cache_implementation": None}
         return super()._model_generate(context, max_length, stop, denoising_steps=self.denoising_steps, **settings)
 
     def _loglikelihood_tokens(
-        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **kwargs: Any
     ) -> list[tuple[float, bool]]:
         """Requests that feed the model the same tokens, as one-token options do, share a row."""
+        if not self._attends_only:
+            self._progress.update(len(requests))
+            return list(super()._loglikelihood_tokens(requests, **kwargs))
         askers = defaultdict(list)
         for index, (_text, context, continuation) in enumerate(requests):
             if not context or not 0 < len(continuation) <= self.max_length:

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from transformers import PreTrainedModel
+from torch import nn
+from transformers import GradientCheckpointingLayer
 
 
-def compile_layers(decoder: PreTrainedModel, **options: Any) -> None:
-    """Compile each layer's norms and MLP in place.
+def compile_layers(decoder: nn.Module, **options: Any) -> None:
+    """Compile each layer's norms and dense MLP in place.
 
-    All layers share the code, and it holds for any number of tokens. Attention depends on the documents' lengths, so
-    compiling the whole model would start again at every step.
+    All layers share the code, and it holds for any number of tokens. Attention and the choice of experts depend on the
+    data, so compiling the whole model would start again at every step.
     """
-    for layer in decoder.layers:
-        for name, part in layer.named_children():
-            if name != "self_attn":
+    for layer in decoder.modules():
+        for part in layer.children() if isinstance(layer, GradientCheckpointingLayer) else ():
+            if type(part).__name__.endswith(("Norm", "MLP")) and not hasattr(part, "experts"):
                 part.compile(dynamic=True, **options)

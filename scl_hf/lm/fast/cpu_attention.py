@@ -1,4 +1,4 @@
-"""Causal attention over documents by plain matrix products, for bf16 on a CPU, where PyTorch's fused kernel is slow."""
+"""Causal attention over documents by matrix multiplications, for bf16 on a CPU, where the fused kernel is slow."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from scl_hf.compat.causal_lm import softmax_backward
 
 BLOCK = 224  # at most so many queries at a time, which skips most of a long document's masked half
 KEPT_KEYS = 2048  # a block that sees more makes its weights again in the backward pass, so memory stays linear
@@ -45,11 +47,11 @@ def _weights(q: Tensor, k: Tensor, future: Tensor, scale: float) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """Queries are [key heads, tokens, heads, d], so that the heads which share a key are one product."""
+    """Queries are [key heads, tokens, heads, d], so that the heads which share a key are one multiplication."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[tuple[slice, slice]], scale: float) -> Tensor:
-        groups, tokens, heads, width = q.shape
+        (groups, tokens, heads, _), width = q.shape, v.shape[-1]
         output = v.new_empty(tokens, groups, heads, width).transpose(0, 1)
         future, kept = q.new_full((BLOCK, BLOCK), -torch.inf, dtype=torch.float32).triu_(1), []
         with _wide_results():
@@ -68,13 +70,13 @@ class _Attention(torch.autograd.Function):
         grad_q, (grad_k, grad_v) = torch.empty_like(q), future.new_zeros(2, *k.shape)
         with _wide_results():
             for (queries, keys), weights in zip(ctx.blocks, kept, strict=True):
-                asking, seen, part = q[:, queries], k[:, keys], grad[:, queries].flatten(1, 2)
-                weights = _weights(asking, seen, future, ctx.scale) if weights is None else weights
-                scores = torch._softmax_backward_data(part @ v[:, keys].mT, weights, -1, weights.dtype)
+                q_block, k_block, grad_block = q[:, queries], k[:, keys], grad[:, queries].flatten(1, 2)
+                weights = _weights(q_block, k_block, future, ctx.scale) if weights is None else weights
+                scores = softmax_backward(grad_block @ v[:, keys].mT, weights)
                 # A shift of all keys leaves the gradient as it is, and keeps what they share out of its rounding error.
-                grad_q[:, queries] = (scores @ (seen - seen[:, :1])).view_as(asking)
-                grad_k[:, keys].add_(scores.mT @ asking.flatten(1, 2), alpha=ctx.scale)
-                grad_v[:, keys].add_(weights.mT @ part)
+                grad_q[:, queries] = (scores @ (k_block - k_block[:, :1])).view_as(q_block)
+                grad_k[:, keys].add_(scores.mT @ q_block.flatten(1, 2), alpha=ctx.scale)
+                grad_v[:, keys].add_(weights.mT @ grad_block)
         return grad_q.mul_(ctx.scale), grad_k, grad_v, None, None
 
 

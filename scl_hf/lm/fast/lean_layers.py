@@ -5,17 +5,19 @@ its own bf16 copy of the same input.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer
 
-LLAMA_NORMS = {f"{name}RMSNorm" for name in ("Granite", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
+from scl_hf.compat.modules import replaced_forward
+
+_LIKE_LLAMA = "DeepseekV3 Glm4 Granite Llama Ministral Ministral3 Mistral Mixtral Phi3 Qwen2 Qwen3 Qwen3Moe SmolLM3"
+LLAMA_NORMS = {f"{name}RMSNorm" for name in _LIKE_LLAMA.split()}
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -39,40 +41,39 @@ class _RMSNorm(torch.autograd.Function):
         return (grad * weight).addcmul_(unit, along, value=-1).mul_(scale), grad_weight, None
 
 
+def _in_bf16_training(module: nn.Module, x: Tensor) -> bool:
+    device = x.device.type
+    return module.training and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+
+
 def _norm(module: Any, x: Tensor) -> Any:
-    return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
+    if _in_bf16_training(module, x):
+        return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
+    return type(module).forward(module, x)
 
 
-class _Switch:
-    """A hook on the rotary embedding, which runs before the layers. A copy of the model gets a switch of its own.
+def _rotation(module: nn.Module, _: Any, angles: Any) -> Any:
+    if isinstance(angles, tuple) and all(x.is_floating_point() and _in_bf16_training(module, x) for x in angles):
+        return tuple(x.bfloat16() for x in angles)
+    return angles
 
-    Its setting holds until the next pass begins, so activation checkpointing finds it as it was.
-    """
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.adapters = [module for module in modules if isinstance(module, BaseTunerLayer)]
-        self.norms = [(module, partial(_norm, module)) for module in modules if type(module).__name__ in LLAMA_NORMS]
-
-    def set(self, lean: bool) -> None:
-        for adapter in self.adapters:
-            adapter.cast_input_dtype_enabled = not lean  # to float32, which autocast would undo at once
-        for norm, forward in self.norms:
-            if vars(norm).setdefault("forward", forward) is forward and not lean:
-                del norm.forward
-
-    def __call__(self, rotation: nn.Module, inputs: Any, angles: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        device = angles[0].device.type
-        in_bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
-        self.set(lean := in_bf16 and rotation.training)
-        return tuple(x.bfloat16() for x in angles) if lean else angles
+def _adapter_input(adapter: Any, inputs: tuple[Tensor, ...]) -> None:
+    """PEFT casts an adapter's input to float32, which autocast would undo at once."""
+    adapter.cast_input_dtype_enabled = not (inputs and _in_bf16_training(adapter, inputs[0]))
 
 
 @contextmanager
-def lean_layers(decoder: PreTrainedModel) -> Iterator[None]:
+def lean_layers(decoder: nn.Module) -> Iterator[None]:
     """Evaluation is unchanged, and so is a norm of another kind than Llama's, or one with a kernel of its own."""
-    switch = _Switch(list(decoder.layers.modules()))
-    try:
-        with decoder.rotary_emb.register_forward_hook(switch):
-            yield
-    finally:
-        switch.set(False)
+    layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    with ExitStack() as stack:
+        for module in {module for layer in layers for module in layer.modules()}:
+            if type(module).__name__ in LLAMA_NORMS and "forward" not in vars(module):
+                stack.enter_context(replaced_forward(module, partial(_norm, module)))
+            elif hasattr(type(module), "adapter_layer_names"):
+                stack.callback(setattr, module, "cast_input_dtype_enabled", True)
+                stack.enter_context(module.register_forward_pre_hook(_adapter_input))
+        if isinstance(rotation := getattr(decoder, "rotary_emb", None), nn.Module):
+            stack.enter_context(rotation.register_forward_hook(_rotation))
+        yield

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from scl_hf.compat.causal_lm import version
+
 # Logits held at a time, and how many of them in float32. A CPU wants those in its cache, and a GPU wants few launches.
 CPU_CHUNK_ELEMENTS, CPU_TILE_ELEMENTS = 3 * 2**24, 2**20
 ACCELERATOR_CHUNK_ELEMENTS = 2**27
@@ -24,6 +26,19 @@ def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
+class LogitTransform(NamedTuple):
+    """What a model does to the output of its `lm_head`: Cohere and Granite scale it, and Gemma caps it."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def scaled(self, values: Tensor) -> Tensor:
+        return values if self.scale == 1 else values * self.scale
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        return soft_cap(self.scaled(raw), self.cap)
+
+
 def _chunks(tokens: int, weight: Tensor, cpu_elements: int) -> list[slice]:
     """Split the tokens evenly. No tokens still give one chunk, so that every rank builds the same graph."""
     elements = cpu_elements if weight.is_cpu else ACCELERATOR_CHUNK_ELEMENTS
@@ -31,12 +46,9 @@ def _chunks(tokens: int, weight: Tensor, cpu_elements: int) -> list[slice]:
     return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
 
-def _dtypes(weight: Tensor) -> tuple[torch.dtype, torch.dtype]:
-    """The type for large products, and the type for sums."""
-    device = weight.device.type
-    autocast = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
-    product = torch.get_autocast_dtype(device) if autocast else weight.dtype
-    return product, torch.promote_types(product, torch.float32)
+def _wide(product: torch.dtype) -> torch.dtype:
+    """The type for sums."""
+    return torch.promote_types(product, torch.float32)
 
 
 def _score_tile(
@@ -61,54 +73,63 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, cap: float | None, with_grad: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        cap: float | None,
+        product: torch.dtype,
+        with_grad: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        product, wide = _dtypes(weight)
-        z, w = hidden.to(product), weight.to(product)
+        z, w, wide = hidden.to(product), weight.to(product), _wide(product)
         grad_hidden = torch.empty_like(z) if with_grad else None
         grad_weight = torch.zeros_like(w, dtype=wide) if with_grad and ctx.needs_input_grad[1] else None
+        grad_bias = w.new_zeros(len(w), dtype=wide) if with_grad and ctx.needs_input_grad[2] else None
         chunks, scores = _chunks(len(z), w, CPU_CHUNK_ELEMENTS), []
         # Rows are padded to an odd multiple of 64. With the round sizes of real vocabularies they collide in the cache.
         vocabulary = len(w)
-        buffer = z.new_empty(max(rows.stop - rows.start for rows in chunks), 64 * (-(-vocabulary // 64) | 1))
+        buffer = z.new_empty(max(chunk.stop - chunk.start for chunk in chunks), 64 * (-(-vocabulary // 64) | 1))
 
-        with torch.autocast(z.device.type, enabled=False):
-            for rows in chunks:
-                label = labels[rows, None]
-                grad = torch.mm(z[rows], w.T, out=buffer[: len(label), :vocabulary])
-                tiles = _chunks(len(label), w, CPU_TILE_ELEMENTS)
-                scores += [_score_tile(buffer[tile], label[tile], vocabulary, cap, with_grad) for tile in tiles]
-                if grad_hidden is not None:
-                    torch.mm(grad, w, out=grad_hidden[rows])
-                if grad_weight is not None and product == wide:
-                    grad_weight.addmm_(grad.T, z[rows])
-                elif grad_weight is not None:
-                    # In slices, since adding across types makes a wide copy of the addend.
-                    for total, part in zip(grad_weight.chunk(SUM_SLICES), grad.T.chunk(SUM_SLICES), strict=True):
-                        total += part @ z[rows]
+        for chunk in chunks:
+            label = labels[chunk, None]
+            grad = torch.mm(z[chunk], w.T, out=buffer[: len(label), :vocabulary])
+            if bias is not None:
+                grad += bias
+            tiles = _chunks(len(label), w, CPU_TILE_ELEMENTS)
+            scores += [_score_tile(buffer[tile], label[tile], vocabulary, cap, with_grad) for tile in tiles]
+            if grad_hidden is not None:
+                torch.mm(grad, w, out=grad_hidden[chunk])
+            if grad_bias is not None:
+                grad_bias += grad.sum(0, dtype=wide)
+            if grad_weight is not None and product == wide:
+                grad_weight.addmm_(grad.T, z[chunk])
+            elif grad_weight is not None:
+                # In slices, since adding across types makes a wide copy of the addend.
+                for total, part in zip(grad_weight.chunk(SUM_SLICES), grad.T.chunk(SUM_SLICES), strict=True):
+                    total += part @ z[chunk]
 
         nll, correct = map(torch.cat, zip(*scores, strict=True))
-        ctx.save_for_backward(grad_hidden, grad_weight)
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         ctx.mark_non_differentiable(nll, correct)
         return nll.sum(), nll, correct
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight = ctx.saved_tensors
+        grad_hidden, *others = ctx.saved_tensors
         # Scaling in place saves a copy of the vocabulary matrix. Autograd refuses a second backward pass after it.
-        grad_weight = None if grad_weight is None else grad_weight.mul_(scale)
-        return grad_hidden.to(scale.dtype) * scale, grad_weight, None, None, None
+        others = [None if grad is None else grad.mul_(scale) for grad in others]
+        return grad_hidden.to(scale.dtype) * scale, *others, None, None, None, None
 
 
 class _GramForm(torch.autograd.Function):
-    """The sum of |W d|^2 over the rows d of `difference`, as d (W^T W) d^T. The small products have `gram`'s type."""
+    """The sum of |W d|^2 over the rows d of `difference`, as d (W^T W) d^T. It multiplies in `gram`'s type."""
 
     @staticmethod
     def forward(ctx: Any, difference: Tensor, weight: Tensor, gram: Tensor) -> Tensor:
         rounded = difference.to(gram.dtype)
-        with torch.autocast(weight.device.type, enabled=False):
-            projected = (rounded @ gram).to(difference.dtype)
+        projected = (rounded @ gram).to(difference.dtype)
         ctx.save_for_backward(rounded, weight, projected)
         return (projected * difference).sum()
 
@@ -120,49 +141,119 @@ class _GramForm(torch.autograd.Function):
         return 2 * scale * projected, grad_weight, None
 
 
-class VocabularyProjection(nn.Linear):
-    """The backbone's `lm_head`, able to compute a loss in place of logits.
+def plain_linear(lm_head: Any) -> nn.Linear | None:
+    """The layer that does the work of `lm_head`, unless that is adapted, quantised or offloaded."""
+    if hasattr(lm_head, "modules_to_save"):  # PEFT trains a copy
+        trained = [name for name in lm_head.active_adapters if name in lm_head.modules_to_save]
+        lm_head = lm_head.modules_to_save[trained[0]] if trained else lm_head.original_module
+    plain = type(lm_head).forward is nn.Linear.forward and not any(weight.is_meta for weight in lm_head.parameters())
+    return lm_head if plain else None
 
-    ZeRO-3 and FSDP make a weight whole only inside its module's `forward`, so each loss is passed in as `use`.
-    """
 
-    _frozen_gram: tuple[object, Tensor] | None = None
+class LogitLoss:
+    """The loss terms of logits that only the model itself can make. It still projects labelled positions alone."""
 
-    def forward(self, input: Tensor, use: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
-        return super().forward(input.to(self.weight.dtype)) if use is None else use(self, input, **kwargs)
+    def __init__(self, project: Callable[[Tensor], Tensor]) -> None:
+        self.project = project
 
-    def cross_entropy(self, hidden: Tensor, *, labels: Tensor, cap: float | None) -> tuple[Tensor, ...]:
-        """The fields of `TokenScores` for `hidden` [tokens, d], in one pass over the vocabulary."""
-        return tuple(_CrossEntropy.apply(hidden, self.weight, labels, cap, torch.is_grad_enabled()))
+    def predict(self, hidden: Tensor) -> Tensor:
+        logits = self.project(hidden)
+        return logits.to(_wide(logits.dtype))
 
-    def logit_mse(self, hidden: Tensor, *, other: Tensor, cap: float | None) -> Tensor:
-        """The mean squared difference between the logits of `hidden` and of `other`, summed over tokens."""
-        weight, (product, wide) = self.weight, _dtypes(self.weight)
-        vocabulary, width = weight.shape
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> TokenScores:
+        labels = labels.to(logits.device)
+        nll = nn.functional.cross_entropy(logits, labels, reduction="none")
+        return TokenScores(nll.sum(), nll.detach(), logits.argmax(-1) == labels)
 
-        def squared_error(first: Tensor, second: Tensor) -> Tensor:
-            logits = [soft_cap((z.to(product) @ weight.to(product).T).to(wide), cap) for z in (first, second)]
-            return (logits[0] - logits[1]).square().sum()
+    def logit_mse(self, first: Tensor, second: Tensor) -> Tensor:
+        # A model may ban a token with a logit of minus infinity.
+        return (first - second).nan_to_num(0, 0, 0).square().mean(-1).sum()
 
-        if cap is not None:  # not linear in the hidden state, so the logits are needed
-            pairs = [(hidden[rows], other[rows]) for rows in _chunks(len(hidden), weight, CPU_CHUNK_ELEMENTS // 3)]
-            errors = [checkpoint(squared_error, *pair, use_reentrant=False) for pair in pairs]
-            return torch.stack(errors).sum() / vocabulary
-        difference = hidden.to(wide) - other.to(wide)
-        if weight.requires_grad and len(hidden) < 2 * width / 3:  # three products of tokens*V*d against two of V*d*d
+
+class FusedLoss:
+    """The loss terms of the logits `transform(lm_head(hidden))`, for an `lm_head` with a `plain_linear`."""
+
+    def __init__(self, lm_head: nn.Module, transform: LogitTransform) -> None:
+        self.lm_head, self.transform = lm_head, transform
+        self._frozen_gram: tuple[object, Tensor] | None = None
+
+    def predict(self, hidden: Tensor) -> Tensor:
+        """What the two terms take."""
+        return hidden
+
+    def cross_entropy(self, hidden: Tensor, labels: Tensor) -> TokenScores:
+        """For `hidden` [tokens, d], in one pass over the vocabulary."""
+
+        def scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, product: torch.dtype) -> tuple[Tensor, ...]:
+            bias, label = None if bias is None else self.transform.scaled(bias), labels.to(hidden.device)
+            return tuple(
+                _CrossEntropy.apply(hidden, weight, bias, label, self.transform.cap, product, torch.is_grad_enabled())
+            )
+
+        return TokenScores(*_inside(self.lm_head, self.transform.scaled(hidden), scores))
+
+    def logit_mse(self, first: Tensor, second: Tensor) -> Tensor:
+        """The mean squared difference between the logits of `first` and of `second`, summed over tokens."""
+        loss: Tensor
+        if self.transform.cap is None:
+            wide = torch.promote_types(first.dtype, torch.float32)
+            loss = _inside(self.lm_head, self.transform.scaled(first.to(wide) - second.to(wide)), self._linear_mse)
+        else:  # not linear in the hidden state, so the logits are needed
+            loss = _inside(self.lm_head, self.transform.scaled(torch.stack([first, second], dim=1)), self._capped_mse)
+        return loss
+
+    def _capped_mse(self, pairs: Tensor, weight: Tensor, bias: Tensor | None, product: torch.dtype) -> Tensor:
+        def squared_error(pairs: Tensor) -> Tensor:
+            logits = (pairs.to(product) @ weight.to(product).T).to(_wide(product))
+            logits = soft_cap(logits if bias is None else logits + self.transform.scaled(bias), self.transform.cap)
+            return (logits[:, 0] - logits[:, 1]).square().sum()
+
+        chunks = _chunks(len(pairs), weight, CPU_CHUNK_ELEMENTS // 3)
+        errors = [checkpoint(squared_error, pairs[chunk], use_reentrant=False) for chunk in chunks]
+        return torch.stack(errors).sum() / len(weight)
+
+    def _linear_mse(self, difference: Tensor, weight: Tensor, _: Tensor | None, product: torch.dtype) -> Tensor:
+        (vocabulary, width), wide = weight.shape, _wide(product)
+        if weight.requires_grad and len(difference) < 2 * width / 3:  # 3 * tokens * V * d against 2 * V * d * d
             logits = difference.to(product) @ weight.to(product).T
             return torch.linalg.vector_norm(logits, dtype=wide).square() / vocabulary
         factor = weight.to(product) if weight.requires_grad else weight
-        return _GramForm.apply(difference, factor, self._gram(factor)) / vocabulary
+        total: Tensor = _GramForm.apply(difference.to(wide), factor, self._gram(weight, factor, product))
+        return total / vocabulary
 
     @torch.no_grad()
-    def _gram(self, factor: Tensor) -> Tensor:
+    def _gram(self, weight: Tensor, factor: Tensor, product: torch.dtype) -> Tensor:
         """W^T W, kept for as long as W is frozen and unchanged."""
-        weight, (product, wide) = self.weight, _dtypes(self.weight)
-        state = (id(weight), weight._version, weight.device, product)
+        state = (id(weight), version(weight), weight.device, product)
         if not weight.requires_grad and self._frozen_gram is not None and self._frozen_gram[0] == state:
             return self._frozen_gram[1]
         w = factor.to(product)
-        gram = (w.T @ w).to(wide if product == torch.float16 else product)  # products with it would overflow fp16
+        gram = (w.T @ w).to(torch.float32 if product == torch.float16 else product)  # its uses would overflow fp16
         self._frozen_gram = None if weight.requires_grad else (state, gram)
         return gram
+
+
+def _inside(lm_head: nn.Module, hidden: Tensor, loss: Callable[..., Any]) -> Any:
+    """`loss(hidden, weight, bias, type of the multiplications)`, computed within a call of `lm_head` on no tokens.
+
+    ZeRO-3 and FSDP make a weight whole only during its module's call, and time the backward pass by that call's inputs
+    and outputs.
+    """
+    linear, device, inputs = plain_linear(lm_head), hidden.device.type, []
+    assert linear is not None
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+    def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        inputs.append(args[0].to(linear.weight.device))
+        return linear.weight.new_empty(0, linear.in_features)
+
+    def after(*_: Any) -> Any:
+        stored = linear.weight.dtype
+        return loss(inputs.pop(), linear.weight, linear.bias, stored if stored == torch.float64 else autocast or stored)
+
+    with (
+        torch.autocast(device, enabled=False),  # it would cast the whole weight for the empty call
+        linear.register_forward_pre_hook(before),
+        linear.register_forward_hook(after, prepend=True),
+    ):
+        return lm_head(hidden)

@@ -15,18 +15,26 @@ LEAST_SAVING = 0.03  # of the tokens; below it, copying them out again for atten
 
 
 class Prefixes(NamedTuple):
-    distinct: Tensor  # [distinct]: the tokens that are run, as places in the packed row
-    source: Tensor  # [tokens]: for every token of the packed row, the distinct one that stands for it
+    distinct: Tensor  # [distinct]: the tokens that are run, as places in the packed sequence
+    source: Tensor  # [tokens]: for every token of the packed sequence, the distinct one that stands for it
     own_lengths: list[int]  # how many of each document's tokens are run: its last ones
 
     def spread(self, values: Tensor) -> Tensor:
-        """[1, distinct, ...] -> [1, tokens, ...]. Unlike `index_select`, its gradient is deterministic on CUDA."""
-        return nn.functional.embedding(self.source, values[0].flatten(1)).view(1, -1, *values.shape[2:])
+        """[1, distinct, ...] -> [1, tokens, ...]"""
+        return gather(values[0].flatten(1), self.source).view(1, -1, *values.shape[2:])
+
+    def to(self, device: torch.device) -> "Prefixes":
+        return Prefixes(self.distinct.to(device), self.source.to(device), self.own_lengths)
+
+
+def gather(values: Tensor, index: Tensor) -> Tensor:
+    """values[index] for a matrix. Unlike that of `index_select`, its gradient is deterministic on CUDA."""
+    return nn.functional.embedding(index.to(values.device), values)
 
 
 def shared_prefixes(tokens: Tensor, lengths: list[int]) -> Prefixes | None:
     """`tokens` are documents of these `lengths`, end to end. None if they share too little."""
-    texts, starts = [part.tolist() for part in tokens.cpu().split(lengths)], [0, *accumulate(lengths)]
+    texts, starts = [part.tolist() for part in tokens.split(lengths)], [0, *accumulate(lengths)]
     places = torch.arange(len(tokens))
     origin, own_lengths = places.clone(), list(lengths)
     # In sorted order, no earlier document shares more with this one than the one just before.
@@ -37,8 +45,8 @@ def shared_prefixes(tokens: Tensor, lengths: list[int]) -> Prefixes | None:
     own = origin == places
     if own.sum() >= (1 - LEAST_SAVING) * len(tokens):
         return None
-    return Prefixes(places[own].to(tokens.device), (own.cumsum(0) - 1)[origin].to(tokens.device), own_lengths)
+    return Prefixes(places[own], (own.cumsum(0) - 1)[origin], own_lengths)
 
 
-def shared_start(rows: Sequence[Sequence[int]]) -> list[int]:
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
+def shared_start(sequences: Sequence[Sequence[int]]) -> list[int]:
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))]

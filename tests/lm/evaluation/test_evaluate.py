@@ -19,10 +19,10 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 from scl_hf.cli.main import main
 from scl_hf.errors import InputError
+from scl_hf.lm.adapters import add_adapter
 from scl_hf.lm.evaluation.catalog import TASK_FILES
 from scl_hf.lm.evaluation.harness import SharingLM
 from scl_hf.report.results import Result, results_in
-from scl_hf.training.adapters import add_adapter
 from tests import tiny
 from tests.lm.evaluation import exams
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from scl_hf.lm.config import ARCHITECTURES
+from scl_hf.lm.adapters import add_adapter
 from scl_hf.lm.fast.lean_layers import lean_layers
-from scl_hf.training.adapters import add_adapter
 from tests import tiny
 
 
@@ -24,7 +23,7 @@ def gradients(model, bf16):
     return torch.autograd.grad(loss, list(model.model.parameters())), sum(kept.values())
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.DENSE)
 def test_every_gradient_is_about_as_close_to_float32s_as_with_stock_layers(architecture):
     model = tiny.model(architecture, initializer_range=0.05)
     for name, weight in model.model.named_parameters():

@@ -28,26 +28,34 @@ def saved(backbone_folder, tmp_path):
     return run
 
 
-def test_the_adapter_holds_the_lora_weights_and_the_trained_head_only(saved, tmp_path):
+def test_the_adapter_is_a_plain_one_on_its_real_base_with_the_head_beside_it(saved, backbone_folder, tmp_path):
     weights = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
-    others = {name.removeprefix("base_model.model.") for name in weights if "lora_" not in name}
-    assert others == {"scl_head.state", "scl_head.hint", "scl_head.time", "scl_head.down"}
-    assert weights["base_model.model.scl_head.down"].any()
-    assert len(weights) == 4 + 2 * 7 * 2
+    assert len([name for name in weights if "lora_" in name]) == len(weights) == 2 * 7 * 2
+    assert load_file(tmp_path / "adapter" / "scl" / "head.safetensors")["down"].any()
+    assert LoraConfig.from_pretrained(str(tmp_path / "adapter")).base_model_name_or_path == backbone_folder
+    for loader in (AutoModelForCausalLM, AutoPeftModelForCausalLM):
+        stock = loader.from_pretrained(str(tmp_path / "adapter"))
+        assert not [module for module in stock.modules() if type(module).__module__.startswith("scl_hf")]
+        assert torch.equal(tiny.logits(stock), tiny.logits(saved.model))
 
 
-@pytest.mark.parametrize("loader", [SCLForCausalLM, AutoModelForCausalLM])
-def test_an_adapter_reloads_with_its_logits_and_settings(saved, tmp_path, loader):
-    loaded = loader.from_pretrained(tmp_path / "adapter")
+def test_an_adapter_reloads_with_its_logits_head_and_settings(saved, tmp_path):
+    loaded = SCLForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert torch.equal(loaded.scl_head.down, saved.model.scl_head.down)
     assert torch.equal(tiny.logits(loaded), tiny.logits(saved.model))
     assert loaded.config.hint_dropout == 0.25
     loaded.save_pretrained(tmp_path / "again")
-    assert torch.equal(tiny.logits(loader.from_pretrained(tmp_path / "again")), tiny.logits(loaded))
+    assert torch.equal(tiny.logits(SCLForCausalLM.from_pretrained(tmp_path / "again")), tiny.logits(loaded))
 
 
 def test_an_adapter_runs_in_the_pipeline(saved, tmp_path):
     settings = {"max_new_tokens": 6, "do_sample": False, "denoising_steps": 3}
-    result = pipeline("text-generation", str(tmp_path / "adapter"), device="cpu")("Hi", return_tensors=True, **settings)
+    result = pipeline(
+        "text-generation",
+        SCLForCausalLM.from_pretrained(tmp_path / "adapter"),
+        tokenizer=tiny.tokenizer(),
+        device="cpu",
+    )("Hi", return_tensors=True, **settings)
     expected = saved.model.cpu().eval().generate(**tiny.tokenizer()("Hi", return_tensors="pt"), **settings)
     assert result[0]["generated_token_ids"] == expected[0].tolist()
 
@@ -75,7 +83,7 @@ def test_an_adapter_trains_further(saved, tmp_path):
 def test_an_adapter_over_an_scl_checkpoint_starts_from_its_head(tmp_path):
     tiny.model().save_pretrained(tmp_path / "full")
     run = trainer(str(tmp_path / "full"), tmp_path / "adapter", LoraConfig())
-    torch.testing.assert_close(tiny.logits(run.model), tiny.logits(tiny.model()))
+    assert torch.equal(run.model.scl_head.down, tiny.model().scl_head.down)
     run.train()
     run.save_model()
     assert torch.equal(tiny.logits(SCLForCausalLM.from_pretrained(tmp_path / "adapter")), tiny.logits(run.model))
@@ -113,7 +121,7 @@ def test_an_adapter_resumes_exactly(backbone_folder, tmp_path):
     unbroken.train()
     resumed = trainer(backbone_folder, tmp_path / "b", **settings)
     resumed.train(str(tmp_path / "a" / "checkpoint-2"))
-    assert torch.equal(tiny.logits(resumed.model), tiny.logits(unbroken.model))
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -134,24 +142,41 @@ def test_an_adapter_learns_and_saves_added_tokens(tmp_path, tied):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (LoraConfig(target_modules=["q_proj", "lm_head"]), "lm_head"),
         (LoraConfig(target_modules=["qproj"]), "qproj"),
         (PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"), "virtual tokens"),
     ],
 )
-def test_adapters_that_the_loss_cannot_see_are_refused(backbone_folder, tmp_path, config, message):
+def test_adapters_that_do_not_fit_are_refused(backbone_folder, tmp_path, config, message):
     with pytest.raises(InputError, match=message):
         trainer(backbone_folder, tmp_path, config)
 
 
-def test_a_peft_model_that_would_lose_the_head_is_refused(tmp_path):
-    with pytest.raises(InputError, match="neither train nor save scl_head"):
-        trainer(get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"])), tmp_path)
+@pytest.mark.parametrize(
+    ("wrapped", "options"),
+    [(False, {"task_type": "CAUSAL_LM"}), (True, {}), (True, {"modules_to_save": ["scl_head"]})],
+)
+def test_a_model_from_get_peft_model_trains_and_saves_a_plain_adapter(backbone_folder, tmp_path, wrapped, options):
+    base = (SCLForCausalLM.from_backbone if wrapped else AutoModelForCausalLM.from_pretrained)(backbone_folder)
+    given = get_peft_model(base, LoraConfig(target_modules=["q_proj", "lm_head"], **options))
+    kind, before = type(given), tiny.logits(given)
+    run = trainer(given, tmp_path)
+    run.train()
+    run.save_model()
+    assert type(given) is kind
+    assert not torch.allclose(tiny.logits(given), before, atol=0.01)
+    assert torch.equal(tiny.logits(AutoPeftModelForCausalLM.from_pretrained(str(tmp_path))), tiny.logits(given))
+    assert SCLForCausalLM.from_pretrained(tmp_path).scl_head.down.any()
 
 
-def test_no_loader_can_follow_an_adapter_to_the_backbone_and_lose_the_head(saved, tmp_path):
-    with pytest.raises(OSError, match="load it with scl_hf"):
-        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+def test_a_base_in_the_home_folder_is_named_in_full_until_the_adapter_is_pushed(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = trainer(tiny.save_backbone(tmp_path / "base"), tmp_path / "out", LoraConfig()).model
+    for repository, expected in ((None, str(tmp_path / "base")), ("owner/tuned", "~/base")):
+        model.hub_model_id = repository
+        model.save_pretrained(tmp_path / "out")
+        assert LoraConfig.from_pretrained(str(tmp_path / "out")).base_model_name_or_path == expected
+        assert torch.equal(tiny.logits(SCLForCausalLM.from_pretrained(tmp_path / "out")), tiny.logits(model))
+    assert not [path for path in (tmp_path / "out").rglob("*.*") if str(tmp_path).encode() in path.read_bytes()]
 
 
 def test_an_adapter_refuses_a_base_whose_weights_have_changed(tmp_path):

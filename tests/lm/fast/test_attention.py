@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from scl_hf import SCLForCausalLM
-from scl_hf.lm.config import ARCHITECTURES
-from scl_hf.lm.fast import cpu_attention, documents
+from scl_hf.lm.fast import attention as packed_attention
+from scl_hf.lm.fast import cpu_attention
 from scl_hf.lm.fast.prefixes import shared_prefixes
 from tests import tiny
 
@@ -20,10 +20,10 @@ def one_at_a_time(model):
     return torch.cat([model(input_ids=part).logits for part in IDS.to(model.device).split(LENGTHS, dim=1)], dim=1)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.DENSE)
 @pytest.mark.parametrize("attention", [None, "eager"])
-def test_documents_in_one_row_give_the_logits_and_gradients_of_each_alone(architecture, attention, monkeypatch):
-    monkeypatch.setattr(documents, "QUERY_BLOCK", 4)
+def test_documents_in_one_sequence_give_the_logits_and_gradients_of_each_alone(architecture, attention, monkeypatch):
+    monkeypatch.setattr(packed_attention, "QUERY_BLOCK", 4)
     model = tiny.model(architecture, attn_implementation=attention)
     expected = one_at_a_time(model)
     packed = model(input_ids=IDS, position_ids=POSITIONS, attention_mask=torch.ones_like(IDS)).logits
@@ -33,14 +33,14 @@ def test_documents_in_one_row_give_the_logits_and_gradients_of_each_alone(archit
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.DENSE)
 def test_a_shared_beginning_runs_once_and_changes_no_loss_or_gradient(architecture):
     texts = [[5, 6, 7, 8, 9, 10, 11, 12], [5, 6, 7, 13, 9], [14, 6, 7], [5, 6, 7, 8], [5, 6, 7, 13, 9]]
     model, seen = tiny.model(architecture).eval(), []
     model.model.layers[0].mlp.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].shape[-2]))
     ids, positions = torch.tensor([[token for text in texts for token in text]]), [torch.arange(len(t)) for t in texts]
     shared = model(input_ids=ids, position_ids=torch.cat(positions)[None], labels=ids, loss_only=True).loss
-    assert seen == [8 + 2 + 3]
+    assert seen[-1] == 8 + 2 + 3
     alone = sum(
         torch.nn.functional.cross_entropy(model(input_ids=text[None]).logits[0, :-1], text[1:], reduction="sum")
         for text in map(torch.tensor, texts)
@@ -73,7 +73,7 @@ def test_tokens_are_merged_exactly_when_all_up_to_them_is_equal(texts):
     st.sampled_from([0, 100]),
 )
 def test_cpu_attention_in_bf16_is_close_to_pytorchs_in_float64(parts, groups, key_bias):
-    own, lengths = zip(*[(asking, shared + asking) for shared, asking in [*parts, (0, 25)]], strict=True)
+    own, lengths = zip(*[(queries, shared + queries) for shared, queries in [*parts, (0, 25)]], strict=True)
     generator = torch.Generator().manual_seed(0)
     q, grad = torch.randn(2, 1, 6, sum(own), 16, generator=generator)
     k, v = torch.randn(2, 1, groups, sum(lengths), 16, generator=generator)
@@ -94,7 +94,7 @@ def test_cpu_attention_in_bf16_is_close_to_pytorchs_in_float64(parts, groups, ke
         assert (ours - expected).norm() <= 0.01 * expected.norm()
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.DENSE)
 def test_documents_stay_apart_in_bf16(architecture):
     model = tiny.model(architecture, initializer_range=0.05)
     expected = one_at_a_time(model)
@@ -110,6 +110,7 @@ def test_a_documents_first_token_is_not_predicted_from_the_document_before():
 
 def test_no_layer_sees_padding_and_only_labelled_positions_are_projected():
     model, seen = tiny.model().train(), {}
+    model(**tiny.batch(), loss_only=True)  # the checks of the backbone come first
     for name in ("model.layers.0.mlp", "lm_head"):
         model.get_submodule(name).register_forward_pre_hook(
             lambda module, inputs, name=name: seen.update({name: inputs[0].shape[-2]})
@@ -154,6 +155,7 @@ def test_attn_implementation_is_honoured(attention, backbone_folder):
     model = SCLForCausalLM.from_backbone(backbone_folder, attn_implementation=attention)
     with Shapes() as shapes:
         model(**tiny.batch(), loss_only=True)
+    assert model.runner.packing_obstacle is None
     assert any("scaled_dot_product" in name for name in shapes.operators) == (attention == "sdpa")
 
 

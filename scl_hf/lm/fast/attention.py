@@ -1,0 +1,174 @@
+"""Attention over a packed sequence, in which each document attends to itself alone."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+from scl_hf.compat.causal_lm import attention_name, set_attention_name
+from scl_hf.lm.fast.cpu_attention import cpu_attention
+from scl_hf.lm.fast.packing import PackedBatch
+
+QUERY_BLOCK = 512  # queries at a time, where attention needs an explicit mask
+# The implementations that we apply to each document, and our names for them. On padded batches they are the stock ones.
+PER_DOCUMENT = {"sdpa": "scl_sdpa", "eager": "scl_eager"}
+_running = threading.local()  # models pass nothing of ours to the mask function
+
+
+def runs_per_document(config: PreTrainedConfig) -> bool:
+    """Only then can documents share their beginnings."""
+    return attention_name(config) in (*PER_DOCUMENT, *PER_DOCUMENT.values())
+
+
+def knows_documents(config: PreTrainedConfig) -> bool:
+    return runs_per_document(config) or "flash" in attention_name(config) or attention_name(config) == "flex_attention"
+
+
+@contextmanager
+def restoring_attention(config: PreTrainedConfig) -> Iterator[None]:
+    before = attention_name(config)
+    try:
+        yield
+    finally:
+        set_attention_name(config, before)
+
+
+@contextmanager
+def packed_arguments(batch: PackedBatch, config: PreTrainedConfig, notes: set[str]) -> Iterator[dict[str, Any]]:
+    """The arguments of `forward` that keep the documents apart. Attention adds to `notes` what it could not honour."""
+    name, positions = attention_name(config), batch.distinct(batch.position_ids[None])
+    arguments: dict[str, Any] = {"position_ids": positions, "use_cache": False}
+    if runs_per_document(config):
+        # Without a mask, transformers would search the positions for the documents, and wait for the device.
+        arguments["attention_mask"] = torch.ones_like(positions)
+        _running.packed = batch, notes
+        set_attention_name(config, PER_DOCUMENT.get(name, name))
+    elif "flash" in name:
+        arguments |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.offsets)
+        arguments |= dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
+    try:
+        yield arguments  # flex attention reads the documents from the positions
+    finally:
+        _running.packed = None
+        if not torch.is_grad_enabled():  # activation checkpointing reads the name again in the backward pass
+            set_attention_name(config, name)
+
+
+class _PackedMask:
+    """What layers get in place of a [tokens, tokens] mask."""
+
+    def __init__(self, batch: PackedBatch, notes: set[str], window: int | None) -> None:
+        self.batch, self.notes, self.window = batch, notes, window
+
+
+def _mask(name: str, **kwargs: Any) -> Any:
+    if (packed := getattr(_running, "packed", None)) is None:
+        return _STOCK_MASKS[name](**kwargs)
+    batch, notes = packed
+    return _PackedMask(batch, notes, kwargs.get("local_size"))
+
+
+def _attention(
+    name: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The stock implementation `name`, applied to each document. [1, heads, tokens, d] -> [1, tokens, heads, d]"""
+    stock = sys.modules[type(module).__module__].eager_attention_forward if name == "eager" else _STOCK[name]
+    if not isinstance(attention_mask, _PackedMask):
+        result: tuple[Tensor, Tensor | None] = stock(module, query, key, value, attention_mask, **kwargs)
+        return result
+    if attention_mask.window != kwargs.get("sliding_window"):  # no short test would show it
+        attention_mask.notes.add("its attention is limited in a way that only a mask can say")
+    return _per_document(stock, name == "sdpa", module, query, key, value, attention_mask.batch, **kwargs), None
+
+
+@torch.compiler.disable  # each batch has other lengths, and would be compiled anew
+def _per_document(
+    stock: Callable[..., Any],
+    fused: bool,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    batch: PackedBatch,
+    **kwargs: Any,
+) -> Tensor:
+    prefixes, window, scale = batch.prefixes, kwargs.get("sliding_window"), kwargs.get("scaling")
+    plain = (
+        fused and not kwargs.get("dropout") and kwargs.get("softcap") is None and kwargs.get("position_bias") is None
+    )
+
+    def spread(heads: Tensor) -> Tensor:
+        return heads if prefixes is None else prefixes.spread(heads.transpose(1, 2)).transpose(1, 2)
+
+    key, value, longest = spread(key), spread(value), max(batch.lengths)
+    if plain and value.is_cpu and value.dtype == torch.bfloat16 and longest <= (window or longest):
+        own = batch.lengths if prefixes is None else prefixes.own_lengths
+        return cpu_attention(query, key, value, own, batch.lengths, scale)
+    if plain and key.shape[-1] == value.shape[-1] and _has_varlen_kernel(value):
+        return batch.distinct(_varlen(spread(query), key, value, batch, scale, window))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        output: Tensor = stock(module, q, k, v, mask, **kwargs)[0]
+        return output
+
+    outputs = []
+    for q, k, v in zip(*(x.split(batch.lengths, dim=2) for x in (spread(query), key, value)), strict=True):
+        reach = window or q.shape[2]
+        outputs += [attend(q, k, v, None)] if fused and q.shape[2] <= reach else _in_blocks(attend, q, k, v, reach)
+    return batch.distinct(torch.cat(outputs, dim=1))
+
+
+def _in_blocks(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:
+    """Masked attention in linear memory: a long document's blocks are recomputed in the backward pass."""
+
+    def block(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys = torch.arange(k.shape[2], device=q.device)
+        distance = keys[-q.shape[2] :, None] - keys
+        mask = q.new_zeros(distance.shape).masked_fill((distance < 0) | (distance >= window), -torch.inf)
+        return attend(q, k, v, mask[None, None])
+
+    if q.shape[2] <= QUERY_BLOCK:
+        return [block(q, k, v)]
+    outputs = []
+    for start in range(0, q.shape[2], QUERY_BLOCK):
+        queries, keys = slice(start, start + QUERY_BLOCK), slice(max(0, start - window + 1), start + QUERY_BLOCK)
+        outputs.append(checkpoint(block, q[:, :, queries], k[:, :, keys], v[:, :, keys], use_reentrant=False))
+    return outputs
+
+
+def _has_varlen_kernel(value: Tensor) -> bool:
+    """PyTorch's padding-free kernel needs half precision, an NVIDIA card from Ampere on, and a head that fits."""
+    return (
+        value.is_cuda
+        and torch.version.cuda is not None
+        and value.dtype in (torch.bfloat16, torch.float16)
+        and value.shape[-1] in range(8, 129, 8)
+        and torch.cuda.get_device_capability(value.device)[0] >= 8
+    )
+
+
+def _varlen(
+    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float | None, window: int | None
+) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # Under autocast the rotary embedding leaves queries and keys in float32.
+    q, k, v = (x[0].transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
+    offsets, longest = batch.offsets, max(batch.lengths)
+    reach = (-1 if window is None else window - 1, 0)
+    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=reach, enable_gqa=True)
+    assert isinstance(output, Tensor)
+    return output[None]
+
+
+_STOCK, _STOCK_MASKS = AttentionInterface(), AttentionMaskInterface()
+for _name, _alias in PER_DOCUMENT.items():
+    AttentionInterface.register(_alias, partial(_attention, _name))
+    AttentionMaskInterface.register(_alias, partial(_mask, _name))

@@ -1,0 +1,37 @@
+"""The one way in which commands open a language model that they do not train."""
+
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file
+
+from scl_hf.compat.hub_files import find_file
+from scl_hf.errors import InputError
+from scl_hf.lm.model import SCLForCausalLM
+from scl_hf.training.checkpoints import locate
+from scl_hf.training.hardware import default_device, has_fast_bf16
+
+
+def load_for_inference(
+    name: str, dtype: str | None = None, device: torch.device | None = None
+) -> tuple[Any, PreTrainedTokenizerBase]:
+    """A model or an adapter, with its head if it has one, by default on the best device and in bf16 where that is fast.
+
+    With `dtype="auto"` the weights keep the type that they were saved or, under an adapter, trained in.
+    """
+    name, device = locate(name), device or default_device()
+    dtype = dtype or ("bfloat16" if has_fast_bf16(device) else "float32")
+    typed = {} if dtype == "auto" else {"dtype": getattr(torch, dtype)}
+    try:
+        model = SCLForCausalLM.from_pretrained(name, device_map={"": device}, **typed)
+        bare_adapter = find_adapter_config_file(name) and not find_file(name, "tokenizer_config.json")
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path if bare_adapter else name, trust_remote_code=False)
+    except InputError:
+        raise
+    except ValueError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{name} cannot be opened as a causal language model: {cause}") from error
+    if not tokenizer.encode("Answer", add_special_tokens=False):  # transformers makes an empty one from no files
+        raise InputError(f"{name} has no tokenizer. Save the model's tokenizer into it.")
+    return model.eval(), tokenizer
