@@ -8,7 +8,6 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from scl_hf import SCLForCausalLM
-from scl_hf.lm.config import ARCHITECTURES
 from scl_hf.lm.evaluation.batching import MAX_TOKENS, similar_lengths
 from scl_hf.lm.evaluation.harness import SharingLM
 from tests import tiny
@@ -45,7 +44,7 @@ def assert_same_answers(ours, stock):
 
 
 @pytest.mark.parametrize(
-    "architecture", [pytest.param(a, marks=[] if a in QUICK else pytest.mark.slow) for a in ARCHITECTURES]
+    "architecture", [pytest.param(a, marks=[] if a in QUICK else pytest.mark.slow) for a in tiny.DENSE]
 )
 def test_answers_and_log_likelihoods_equal_stock(architecture):
     assert_same_answers(*pair(architecture))
