@@ -11,7 +11,6 @@ FIXED_TRL_KEYS: dict[str, tuple[str, ...] | None] = {
     "ignore_bias_buffers": ("false",),
     "lora_task_type": ("causal_lm",),
     "loss_type": ("nll", "chunked_nll"),
-    "packing_strategy": ("bfd",),
     "pad_to_multiple_of": None,
     "pad_token": None,
     "padding_free": None,

@@ -1,9 +1,10 @@
-"""Reading one value of a row as text, as a list or as an object."""
+"""Reading one value of an example as text, as a list or as an object."""
 
 import json
 import math
 from typing import Any
 
+from scl_hf.data.columns import fold_name
 from scl_hf.errors import InputError
 
 
@@ -50,3 +51,11 @@ def as_object(value: Any, name: str) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise InputError(f"{name} must be an object, {{...}}, but is {str(value)[:60]!r}.")
     return value or {}
+
+
+def first_value(values: dict[str, Any], *keys: str) -> Any:
+    return next((values[key] for key in keys if values.get(key) is not None), None)
+
+
+def with_folded_keys(value: Any, name: str) -> dict[str, Any]:
+    return {fold_name(str(key)): item for key, item in as_object(value, name).items()}

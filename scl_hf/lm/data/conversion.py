@@ -1,122 +1,96 @@
-"""From a batch of rows to documents, with an account of every row."""
+"""From a batch of rows to token sequences, with an account of every example."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from scl_hf.data import Row
-from scl_hf.data.files import MAX_ROW_SIZE, too_large
 from scl_hf.lm.data.encoding import Encoder
-from scl_hf.lm.data.examples import IGNORE, Chat, Document, Example, Exchange
+from scl_hf.lm.data.examples import IGNORE, Chat, Draft, Example, TokenSequence, says_something
 from scl_hf.lm.data.options import TextOptions
+from scl_hf.lm.data.pretokenized import check_vocabulary
+from scl_hf.lm.data.recognition import Recognizer, located
 from scl_hf.lm.data.rendering import Renderer
-from scl_hf.lm.data.report import CUT, EMPTY, NOTHING, PROMPT_TOO_LONG, SPLIT, Report
-from scl_hf.lm.data.shapes import Recognizer, located
-from scl_hf.lm.data.token_rows import check_vocabulary
+from scl_hf.lm.data.report import BAD, CUT, EMPTY, LONG_TEXT, NOTHING, PROMPT_TOO_LONG, SPLIT, Report
 
-_BATCH_ROWS = 512
-_BATCH_SIZE = 1_000_000
 _CHARACTERS_PER_TOKEN = 6
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, dict):
-        return sum(map(_size, value.values()))
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
-        return sum(map(_size, value))
-    return len(value) if isinstance(value, str | list | tuple) else 1
-
-
-def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Bound both the rows and the text of a batch, so that memory does not depend on the data."""
-    batch: list[Row] = []
-    total = 0
-    for row in rows:
-        if (size := _size(row.values)) > MAX_ROW_SIZE:
-            raise too_large(row.place)
-        batch.append(row)
-        total += size
-        if len(batch) == _BATCH_ROWS or total >= _BATCH_SIZE:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
-
-
 class Converter:
-    def __init__(self, tokenizer: Any, options: TextOptions) -> None:
+    def __init__(self, tokenizer: Any, options: TextOptions, max_length: int | None) -> None:
         self.options = options
+        self.max_length = max_length
         self.vocabulary_size = len(tokenizer)
         self.recognizer = Recognizer(options)
         self.encoder = Encoder(tokenizer)
-        self.renderer = Renderer(tokenizer, self._fills_row)
+        self.renderer = Renderer(tokenizer, self._fills_sequence, options.chat_template_kwargs or {})
 
-    def _fills_row(self, text: str) -> bool:
-        limit = self.options.max_length
+    def _fills_sequence(self, text: str) -> bool:
         # The count of characters spares most prompts a second tokenising.
-        if limit is None or len(text) < _CHARACTERS_PER_TOKEN * limit:
+        if self.max_length is None or len(text) < _CHARACTERS_PER_TOKEN * self.max_length:
             return False
         text.encode()
-        return len(self.encoder.encode([text])[0]) >= limit
+        return len(self.encoder.encode([text])[0]) >= self.max_length
 
-    def check(self, rows: Iterable[Row]) -> None:
-        """Reading alone is quick, so this finds a malformed row before the slow work, wherever it is."""
-        for batch in batches(rows):
-            for row in batch:
-                with located(row):
-                    self.recognizer.read(row.values)
-
-    def __call__(self, rows: list[Row]) -> tuple[list[Document], Report]:
+    def __call__(self, rows: list[Row]) -> tuple[list[TokenSequence], Report]:
         report = Report()
-        drafts: list[list[Any]] = []
+        kept: list[tuple[Row, Example, list[Draft]]] = []
         for row in rows:
             with located(row):
-                shape, values = self.recognizer.recognize(row.values)
-                report.shapes[shape.name] += 1
-                report.unused_columns.update(shape.unused(values))
-                example = shape.read(values, shape.required, self.options)
-                drafts.append(self._draft(example, report, row))
-        texts = [draft for row_drafts in drafts for draft in row_drafts if not isinstance(draft, Document)]
-        encoded = iter(self.encoder.documents(texts, self.renderer.dialect.stop_tokens))
-        documents = []
-        for row, row_drafts in zip(rows, drafts, strict=True):
-            whole = [draft if isinstance(draft, Document) else next(encoded) for draft in row_drafts]
-            documents += self._cut(whole, report, row) if whole else []
-        report.totals.update(rows=len(rows), documents=len(documents))
-        return documents, report
+                form, values, example, is_bad = self.recognizer.read(row.values)
+                report.formats[form.name] += 1
+                report.unused_columns.update(form.unused(values))
+                if dropped := BAD if is_bad else self._drop_empty(example):
+                    report.note(dropped, row.place)
+                else:
+                    kept.append((row, example, self._draft(example, report)))
+                for event in example.events if isinstance(example, Chat) and not is_bad else ():
+                    report.note(event, row.place)
+        all_drafts = [draft for _, _, drafts in kept for draft in drafts]
+        encoded = iter(self.encoder.sequences(all_drafts, self.renderer.info.stop_tokens))
+        sequences = []
+        for row, example, drafts in kept:
+            whole = example if isinstance(example, list) else [one for _ in drafts for one in next(encoded)]
+            report.lengths.update(len(sequence.input_ids) for sequence in whole)
+            if isinstance(example, str):
+                whole = list(self._pieces(whole[0]))
+            if len(whole) > 1 and drafts:
+                report.note(LONG_TEXT if isinstance(example, str) else SPLIT, row.place)
+            sequences += self._cut(whole, report, row)
+        report.totals.update(examples=len(rows), sequences=len(sequences))
+        return sequences, report
 
-    def _draft(self, example: Example, report: Report, row: Row) -> list[list[Exchange]] | list[Document]:
-        """A row's documents, as text unless they came tokenised."""
+    def _draft(self, example: Example, report: Report) -> list[Draft]:
         if isinstance(example, list):
-            for document in example:
-                check_vocabulary(document, self.vocabulary_size)
-            if any(len(document.input_ids) for document in example):
-                return example
-            dropped = EMPTY
-        else:
-            dropped = self._drop_empty(example)
-        if dropped or isinstance(example, list):
-            report.note(dropped, row.place)
+            for sequence in example:
+                check_vocabulary(sequence, self.vocabulary_size)
             return []
-        drafts = self.renderer.chat(example) if isinstance(example, Chat) else [self.renderer.text(example)]
-        if len(drafts) > 1:
-            report.note(SPLIT, row.place)
-        for exchanges in drafts:
-            for context, answer, _ in exchanges:
+        if isinstance(example, str):
+            drafts = [self.renderer.text(example)]
+        elif pair := self.renderer.pair(example):
+            drafts = [pair]
+        else:
+            protected, taught = self.renderer.control_tokens.protect(example)
+            report.taught_tokens.update(taught)
+            drafts = self.renderer.chat(protected)
+        for draft in drafts:
+            for exchange in draft.exchanges:
                 # The tokenizer refuses half a surrogate pair without saying where it is.
-                (context + answer).encode()
+                (exchange.context + exchange.answer).encode()
         return drafts
 
-    def _drop_empty(self, example: Chat | str) -> str:
-        """Stop learning answers that say nothing. Return the reason if that leaves no use for the row."""
+    def _drop_empty(self, example: Example) -> str:
+        """Stop learning answers that say nothing. Return the reason if that leaves no use for the example."""
+        if isinstance(example, list):
+            return "" if any(len(sequence.input_ids) for sequence in example) else EMPTY
         if isinstance(example, str):
             return "" if self.renderer.trim(example).strip() else EMPTY
         said = set()
         for index, message in enumerate(example.messages):
             if message["role"] == "assistant":
                 message["content"] = self.renderer.trim(message["content"])
-            if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}:
+            if says_something(message):
                 said.add(index)
         had_answers = bool(example.answers)
         example.answers = [index for index in example.answers if index in said]
@@ -124,11 +98,19 @@ class Converter:
             return EMPTY
         return "" if example.answers or example.learn_all else NOTHING
 
-    def _cut(self, documents: list[Document], report: Report, row: Row) -> list[Document]:
-        limit = self.options.max_length
+    def _pieces(self, text: TokenSequence) -> Iterator[TokenSequence]:
+        """A text in pieces of max_length. Each begins with the BOS, which some models need, and the previous token."""
+        ids, limit = text.input_ids, self.max_length or len(text.input_ids)
+        yield TokenSequence(ids[:limit], text.labels[:limit])
+        bos = np.array(self.encoder.bos_ids[: limit - 2], dtype=np.int32)
+        for start in range(limit - 1, len(ids) - 1, max(limit - 1 - len(bos), 1)):
+            piece = np.concatenate([bos, ids[start : start + limit - len(bos)]])
+            yield TokenSequence(piece, np.where(np.arange(len(piece)) > len(bos), piece, IGNORE))
+
+    def _cut(self, sequences: list[TokenSequence], report: Report, row: Row) -> list[TokenSequence]:
+        limit = self.max_length
         kept, was_cut = [], False
-        for ids, labels in documents:
-            report.lengths[len(ids)] += 1
+        for ids, labels in sequences:
             # Nothing precedes the first token, so nothing can predict it.
             labels[:1] = IGNORE
             learned = np.flatnonzero(labels[:limit] != IGNORE)
@@ -136,7 +118,7 @@ class Converter:
             was_cut |= is_long
             if len(learned):
                 end = int(learned[-1]) + 1 if is_long else len(ids)
-                kept.append(Document(ids[:end].copy(), labels[:end].copy()))
+                kept.append(TokenSequence(ids[:end].copy(), labels[:end].copy()))
                 report.totals.update(tokens=end, learned=len(learned))
         if not kept:
             report.note(PROMPT_TOO_LONG if was_cut else NOTHING, row.place)

@@ -14,13 +14,15 @@ from scl_hf.data import Row, Rows, Stream, Table, as_rows
 from scl_hf.data.cache import cached, code_version
 from scl_hf.data.hashing import hash_bytes
 from scl_hf.errors import InputError
-from scl_hf.lm.data.conversion import Converter, batches
-from scl_hf.lm.data.examples import Document
-from scl_hf.lm.data.formats import HEAD_ROWS, choose_format
+from scl_hf.lm.data.control_tokens import keep_as_tokens
+from scl_hf.lm.data.conversion import Converter
+from scl_hf.lm.data.examples import TokenSequence
+from scl_hf.lm.data.formats import choose_format
 from scl_hf.lm.data.options import TextOptions
-from scl_hf.lm.data.packing import packed
+from scl_hf.lm.data.packing import STRATEGIES
+from scl_hf.lm.data.pretokenized import is_prepared
 from scl_hf.lm.data.report import PROMPT_TOO_LONG, Report
-from scl_hf.lm.data.token_rows import is_prepared
+from scl_hf.lm.data.survey import HEAD_ROWS, batches, survey
 from scl_hf.lm.data.workers import convert_all
 
 if TYPE_CHECKING:
@@ -48,21 +50,21 @@ class _Job:
         return Features({name: List(Value("int32")) for name in names})
 
     def examples(self, rows: Iterable[Row], report: Report, processes: int = 1) -> Iterator[dict[str, np.ndarray]]:
-        def documents() -> Iterator[Document]:
+        def sequences() -> Iterator[TokenSequence]:
             for converted, batch_report in convert_all(self.converter, batches(rows), processes):
                 report.add(batch_report)
                 yield from converted
 
         if self.capacity:
-            for row in packed(documents(), self.capacity):
-                ids, labels = map(np.concatenate, zip(*row, strict=True))
-                positions = np.concatenate([np.arange(len(document.input_ids), dtype=np.int32) for document in row])
+            for pack in STRATEGIES[self.converter.options.packing_strategy](sequences(), self.capacity):
+                ids, labels = map(np.concatenate, zip(*pack, strict=True))
+                positions = np.concatenate([np.arange(len(sequence.input_ids), dtype=np.int32) for sequence in pack])
                 yield {"input_ids": ids, "labels": labels, "position_ids": positions}
         else:
-            yield from (document._asdict() for document in documents())
-        if not report.totals["documents"]:
-            fix = "Raise max_length." if report.events[PROMPT_TOO_LONG] else "Each row needs an answer that has weight."
-            found = "; ".join(report.findings()) or "it has no rows"
+            yield from (sequence._asdict() for sequence in sequences())
+        if not report.totals["sequences"]:
+            fix = "Raise max_length." if report.events[PROMPT_TOO_LONG] else "An example needs an answer to learn."
+            found = "; ".join(report.findings()) or "it has no examples"
             raise InputError(f"The {self.name} data has nothing to learn: {found}. {fix}")
 
 
@@ -98,8 +100,8 @@ def _prepare_table(job: _Job, table: Table, tokenizer: Any) -> tuple["Dataset", 
 
     def build(folder: Path) -> None:
         report = Report()
-        job.converter.check(table)
-        with tqdm(iter(table), desc=f"Tokenising {job.name}", total=len(table), unit=" rows", delay=0.5) as rows:
+        survey(table, options)
+        with tqdm(iter(table), desc=f"Tokenising {job.name}", total=len(table), unit=" examples", delay=0.5) as rows:
             examples = job.examples(rows, report, options.dataset_num_proc or 1)
             _write(examples, job.features.arrow_schema, folder / "tokens.arrow")
         (folder / "report.json").write_text(report.to_json())
@@ -113,6 +115,7 @@ def _prepare_table(job: _Job, table: Table, tokenizer: Any) -> tuple["Dataset", 
             hash_bytes([tokenizer.backend_tokenizer.to_str().encode()]),
             tokenizer.chat_template,
             tokenizer.special_tokens_map,
+            job.converter.renderer.control_tokens.names,
         ],
         [code_version(Path(__file__).parent), version("transformers"), version("tokenizers")],
     ]
@@ -126,7 +129,7 @@ def _stream_examples(job: _Job) -> Iterator[dict[str, list[int]]]:
     for example in job.examples(job.rows, report):
         yield {name: column.tolist() for name, column in example.items()}
         # Training may stop long before the stream does.
-        if report.totals["rows"] >= next_log:
+        if report.totals["examples"] >= next_log:
             _log(f"{job.name}, so far", report)
             next_log *= 2
     _log(job.name, report)
@@ -143,22 +146,27 @@ def _prepare_stream(job: _Job) -> tuple["IterableDataset", Report]:
     return stream, report
 
 
-def _check_lengths(options: TextOptions, pack: bool) -> None:
+def _check_options(options: TextOptions, pack: bool) -> None:
     if options.max_length is not None and options.max_length < 2:
         raise InputError(f"max_length is {options.max_length}. Give at least 2, or null for no limit.")
+    if options.packing_strategy not in STRATEGIES:
+        raise InputError(f"packing_strategy is {options.packing_strategy!r}. Use one of {', '.join(STRATEGIES)}.")
     if pack and options.max_length is None:
-        raise InputError("packing fills rows of max_length tokens, so max_length cannot be null.")
+        raise InputError("packing fills packs of max_length tokens, so max_length cannot be null.")
 
 
 def prepare(rows: Rows, tokenizer: Any, options: TextOptions, name: str, pack: bool) -> tuple[Any, Report]:
-    """The report on a stream covers its first rows."""
-    _check_lengths(options, pack)
+    """The report on a stream covers its first examples."""
+    _check_options(options, pack)
     if not tokenizer.chat_template:
         choose_format(tokenizer, rows, options)
     # The options may be a whole TrainingArguments, which must not travel to other processes.
     options = TextOptions(**{field.name: getattr(options, field.name) for field in fields(TextOptions)})
-    job = _Job(rows, Converter(tokenizer, options), name, options.max_length if pack else None)
-    return _prepare_stream(job) if isinstance(rows, Stream) else _prepare_table(job, rows, tokenizer)
+    cut_at = None if pack and options.packing_strategy == "wrapped" else options.max_length
+    job = _Job(rows, Converter(tokenizer, options, cut_at), name, options.max_length if pack else None)
+    dataset, report = _prepare_stream(job) if isinstance(rows, Stream) else _prepare_table(job, rows, tokenizer)
+    keep_as_tokens(tokenizer, report.taught_tokens)
+    return dataset, report
 
 
 def _needs_no_work(rows: Any, tokenizer: Any, max_length: int | None, pack: bool) -> bool:
@@ -173,10 +181,10 @@ def _needs_no_work(rows: Any, tokenizer: Any, max_length: int | None, pack: bool
 def tokenize(
     rows: Any, tokenizer: Any, options: TextOptions, *, name: str = "train", pack: bool = False
 ) -> "Dataset | IterableDataset":
-    """Return `input_ids` and unshifted `labels`, and for packed rows `position_ids` that restart at each document."""
+    """Return `input_ids` and unshifted `labels`, and for packs `position_ids` that restart at each sequence."""
     if _needs_no_work(rows, tokenizer, options.max_length, pack):
         return rows
     split = as_rows(rows, name)
     dataset, report = prepare(split, tokenizer, options, name, pack)
-    _log(f"{name}, the first rows" if isinstance(split, Stream) else name, report)
+    _log(f"{name}, the first examples" if isinstance(split, Stream) else name, report)
     return dataset

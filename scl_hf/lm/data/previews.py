@@ -10,14 +10,15 @@ import numpy as np
 from scl_hf.data import Rows, Stream, as_rows
 from scl_hf.lm.data import templates
 from scl_hf.lm.data.conversion import Converter
-from scl_hf.lm.data.examples import IGNORE, Document
-from scl_hf.lm.data.formats import HEAD_ROWS, choose_format
+from scl_hf.lm.data.examples import IGNORE, TokenSequence
+from scl_hf.lm.data.formats import choose_format
 from scl_hf.lm.data.options import TextOptions
 from scl_hf.lm.data.preparation import prepare
 from scl_hf.lm.data.report import Report
+from scl_hf.lm.data.survey import HEAD_ROWS
 
-_ROWS_SHOWN = 3
-_MAX_SHAPES_SHOWN = 6
+_EXAMPLES_SHOWN = 3
+_MAX_FORMATS_SHOWN = 6
 _SPAN_SHOWN = 600
 _BAR_WIDTH = 30
 _GREEN, _RESET = "\x1b[32m", "\x1b[0m"
@@ -29,10 +30,10 @@ def _printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def _highlighted(document: Document, tokenizer: Any, color: bool) -> str:
-    ids, shown = document.input_ids.tolist(), ""
+def _highlighted(sequence: TokenSequence, tokenizer: Any, color: bool) -> str:
+    ids, shown = sequence.input_ids.tolist(), ""
     end = offset = 0
-    for learned, run in groupby(document.labels != IGNORE):
+    for learned, run in groupby(sequence.labels != IGNORE):
         end += len(list(run))
         # Decoding a span alone would lose the space that it starts with.
         decoded = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
@@ -44,17 +45,17 @@ def _highlighted(document: Document, tokenizer: Any, color: bool) -> str:
 
 
 def _samples(rows: Rows, tokenizer: Any, options: TextOptions, color: bool) -> Iterator[str]:
-    """The first rows that have something to learn, and the first of each other shape."""
-    converter = Converter(tokenizer, options)
-    shapes: list[str] = []
+    """The first examples that have something to learn, and the first of each other format."""
+    converter = Converter(tokenizer, options, options.max_length)
+    formats: list[str] = []
     for row in rows.head(HEAD_ROWS):
-        shape = converter.recognizer.recognize(row.values)[0].name
-        if len(shapes) >= _ROWS_SHOWN and shape in shapes:
+        form = converter.recognizer.read(row.values).format.name
+        if len(formats) >= _EXAMPLES_SHOWN and form in formats:
             continue
-        for document in converter([row])[0][:1]:
-            shapes.append(shape)
-            title = _printable(f"{row.place} ({shape}, {len(document.input_ids):,} tokens)")
-            yield f"{title}\n{_highlighted(document, tokenizer, color)}"
+        for sequence in converter([row])[0][:1]:
+            formats.append(form)
+            title = _printable(f"{row.place} ({form}, {len(sequence.input_ids):,} tokens)")
+            yield f"{title}\n{_highlighted(sequence, tokenizer, color)}"
 
 
 def _spread(report: Report) -> list[str]:
@@ -74,14 +75,14 @@ def _spread(report: Report) -> list[str]:
 
 def _account(rows: Rows, tokenizer: Any, options: TextOptions, name: str, pack: bool) -> str:
     dataset, report = prepare(rows, tokenizer, options, name, pack)
-    lines = [f"{name}{', the first rows' if isinstance(rows, Stream) else ''}: {report.summary()}"]
-    if len(report.shapes) > 1:
-        lines += [f"{count:,} rows of shape {shape}" for shape, count in report.shapes.items()]
+    lines = [f"{name}{', the first examples' if isinstance(rows, Stream) else ''}: {report.summary()}"]
+    if len(report.formats) > 1:
+        lines += [f"{count:,} examples in the format {form}" for form, count in report.formats.items()]
     lines += _spread(report) + report.findings()
     if not report.has_losses:
-        lines.append("no row is cut or dropped")
+        lines.append("no example is cut or dropped")
     if pack and not isinstance(rows, Stream):
-        lines.append(f"packed into {len(dataset):,} rows")
+        lines.append(f"packed into {len(dataset):,} packs")
     return _printable("\n  ".join(lines))
 
 
@@ -89,15 +90,15 @@ def preview(train: Any, eval: Any, tokenizer: Any, options: TextOptions, *, colo
     """Describe what training would see. The tokens are cached, so the run itself then starts at once."""
     rows = as_rows(train)
     stop_tokens = tokenizer.convert_ids_to_tokens(choose_format(tokenizer, rows, options))
-    ours = (
-        name for name, text in templates.BUILT_IN.items() if tokenizer.chat_template in (text, templates.BOS + text)
+    ours = (name for name, text in templates.BUILT_IN.items() if tokenizer.get_chat_template().endswith(text))
+    template = (
+        "the recipe's" if options.chat_template else options.chat_template_path or next(ours, "the tokenizer's own")
     )
-    template = options.chat_template_path or next(ours, "the tokenizer's own")
     sections = [
         _printable(f"template: {template}\nstop tokens: {' '.join(stop_tokens)}\nmax_length: {options.max_length}"),
         _account(rows, tokenizer, options, "train", options.packing),
         "eval: none" if eval is None else _account(as_rows(eval, "eval"), tokenizer, options, "eval", False),
         "Learned tokens are inside ⟦ ⟧.",
-        *islice(_samples(rows, tokenizer, options, color), _MAX_SHAPES_SHOWN),
+        *islice(_samples(rows, tokenizer, options, color), _MAX_FORMATS_SHOWN),
     ]
     return "\n\n".join(sections)

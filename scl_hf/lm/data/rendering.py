@@ -1,137 +1,141 @@
-"""From a chat or a text to exchanges: what the model is given, and what it learns to write."""
+"""From a chat or a text to drafts: what the model is given, and what it learns to write."""
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from scl_hf.errors import InputError
 from scl_hf.lm.data import templates
-from scl_hf.lm.data.dialect import MARK, Dialect, Ending, common_start
-from scl_hf.lm.data.examples import Chat, Exchange, Message
+from scl_hf.lm.data.affixes import common_start
+from scl_hf.lm.data.completeness import CompletenessCheck, check_text
+from scl_hf.lm.data.control_tokens import ControlTokens, mark
+from scl_hf.lm.data.encoding import added_bos
+from scl_hf.lm.data.examples import Chat, Draft, Exchange
+from scl_hf.lm.data.extensions import extended
+from scl_hf.lm.data.report import THINKING
+from scl_hf.lm.data.template_info import MARK, any_of, template_info
+from scl_hf.lm.data.turns import TurnRenderer, has_reasoning, without_empty_thought
 
 # Data written for GPT-2 and GPT-3 ends its answers with this, whatever model reads it now.
 _TYPED_END = "<|endoftext|>"
-_OPEN_TAG = re.compile(r"<[^<>\s]*$")
-
-
-def added_bos(tokenizer: Any) -> str:
-    """The token that the tokenizer puts before a text, if any."""
-    with_special, without = (tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
-    return tokenizer.bos_token if with_special[:1] == [tokenizer.bos_token_id] != without[:1] else ""
+_MENTIONS_TYPED_END = re.compile(rf"[\w:] {re.escape(_TYPED_END)}\Z")
+_THINKING_TAIL = re.compile(r"(\s|</?think>)*\Z")
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, fills_row: Callable[[str], bool]) -> None:
-        self.dialect = Dialect(tokenizer)
-        self.plain = templates.is_plain(tokenizer.chat_template)
+    def __init__(self, tokenizer: Any, fills_sequence: Callable[[str], bool], recipe_kwargs: dict[str, Any]) -> None:
+        self.info = template_info(tokenizer, extended(tokenizer))
+        self.plain = templates.is_plain(self.info.template)
         self.bos = added_bos(tokenizer)
-        self.fills_row = fills_row
-        self.markers = tuple(set(self.dialect.special.findall(self.dialect.sample)))
+        self.fills_sequence = fills_sequence
+        self.recipe_kwargs = recipe_kwargs
+        self.control_tokens = ControlTokens(tokenizer, self.info)
+        self._markers = tuple(set(self.info.tokens.findall(self.info.sample)))
+        self._turn = TurnRenderer(self.info)
+        self._check = CompletenessCheck(self._turn)
 
     def trim(self, answer: str) -> str:
         """Remove an end token that was typed into the data, since every answer is given the right one."""
-        for token in (_TYPED_END, *self.dialect.stop_tokens):
-            if answer.rstrip().endswith(token):
-                return answer.rstrip().removesuffix(token)
-        return answer
+        text = answer.rstrip()
+        for token in self.info.stop_tokens:
+            if text.endswith(token):
+                return text.removesuffix(token)
+        is_ended = text.endswith(_TYPED_END) and not _MENTIONS_TYPED_END.search(text[-32:])
+        return text.removesuffix(_TYPED_END) if is_ended else answer
 
-    def _opening(self, text: str) -> str:
-        return "" if text.startswith(self.bos) else self.bos
+    def literal(self, exchange: Exchange) -> Draft:
+        return Draft([exchange], add_bos=not (exchange.context or exchange.answer).startswith(self.bos))
 
-    def text(self, text: str) -> list[Exchange]:
-        is_ended = text.rstrip().endswith(self.dialect.stop_tokens)
-        return [Exchange("", self._opening(text) + (text if is_ended else self.trim(text) + self.dialect.eos))]
+    def text(self, text: str) -> Draft:
+        is_ended = text.rstrip().endswith(self.info.stop_tokens)
+        return self.literal(Exchange("", text if is_ended else self.trim(text) + self.info.eos))
 
     def is_literal(self, prompt: str) -> bool:
         """Whether a string prompt is given to the model as it is, rather than as a user's turn."""
-        header = self.dialect.answer_header
-        is_rendered = prompt.lstrip().startswith(self.markers) or (header != "" and prompt.rstrip().endswith(header))
-        return self.plain or is_rendered
+        if self.plain or prompt.lstrip().startswith(self._markers):
+            return True
+        header = self.info.answer_header.strip()
+        return header != "" and header in prompt and bool(_THINKING_TAIL.match(prompt.rpartition(header)[2]))
 
-    def literal(self, prompt: str) -> str:
-        return self._opening(prompt) + prompt
+    def pair(self, chat: Chat) -> Draft | None:
+        """A prompt and completion that need no template."""
+        if not chat.is_pair or not self.is_literal(prompt := chat.messages[0]["content"]):
+            return None
+        answer = chat.messages[1]["content"]
+        if self.plain:
+            answer = mark(answer, any_of(self.info.stop_tokens))
+        return self.literal(Exchange(prompt, answer + self.info.reply_ending.token, 0 if chat.learn_all else None))
 
-    def chat(self, chat: Chat) -> list[list[Exchange]]:
-        """One document, unless the template rewrites earlier turns, as those that drop old reasoning do.
+    def _matched_to_thinking(self, chat: Chat) -> Chat:
+        """Where thinking is off, the prompt has the empty block already, and no room for reasoning."""
+        switch = self.info.thinking_switch
+        if not switch or chat.template_kwargs.get(switch, self.info.thinks_by_default):
+            return chat
+        if not any(has_reasoning(chat.messages[index]) for index in chat.answers):
+            for index in chat.answers:
+                chat.messages[index]["content"] = without_empty_thought(chat.messages[index]["content"])
+            return chat
+        if switch in self.recipe_kwargs | chat.template_kwargs:
+            raise InputError(f"an answer has reasoning, but chat_template_kwargs turns {switch} off. Remove either.")
+        chat.events.append(THINKING)
+        return replace(chat, template_kwargs=chat.template_kwargs | self.info.thinking_on)
 
-        Then each rewrite starts a new document, so that every answer follows the very prompt that it would in use.
+    def chat(self, chat: Chat) -> list[Draft]:
+        """One sequence, unless the template rewrites earlier turns, as those that drop old reasoning do.
+
+        Then each rewrite starts a new sequence, so that every answer follows the very prompt that it would in use.
         """
-        if chat.is_pair and self.is_literal(prompt := chat.messages[0]["content"]):
-            answer = chat.messages[1]["content"] + self.dialect.reply_ending.token
-            return [[Exchange(self.literal(prompt), answer, chat.learn_all)]]
         if self.plain:
             raise InputError(
-                "this row is a chat, but the prompt format is plain text. Set chat_template_path: instruction."
+                "this example is a chat, but the prompt format is plain text. Set chat_template_path: instruction."
             )
-        self.dialect.adapt(chat)
-        if chat.learn_all:
-            text, ending = self.dialect.render(chat.messages, chat), self._ending(chat.messages[-1])
-            is_ended = chat.messages[-1]["role"] != "assistant" or text.endswith("".join(ending))
-            return [[Exchange("", text if is_ended else _ended(text, ending))]]
-        documents: list[list[Exchange]] = []
+        chat = self._matched_to_thinking(chat)
+        turns = chat.answers
+        if chat.learn_all or chat.learn_between:
+            # Answers that are not to be learned must be told apart from the context, which is.
+            among = range(len(chat.messages)) if chat.learn_all else range(turns[0], turns[-1] + 1)
+            turns = [index for index in among if chat.messages[index]["role"] == "assistant"]
+        drafts: list[Draft] = []
+        shown: list[int] = []
         written = ""
-        for index in chat.answers:
-            prompt, answer = self._turn(chat, index)
-            is_past_the_cut = self.fills_row(prompt)
-            if is_past_the_cut:
-                # Rendering each later turn would take quadratic time. The rest is kept only to be measured.
-                prompt, answer = "".join(self._turn(chat, chat.answers[-1])), ""
-            if documents and prompt.startswith(written):
-                documents[-1].append(Exchange(prompt[len(written) :], answer, chat.learn_between))
+
+        def add(text: str, answer: str, end: int) -> None:
+            learns_context = chat.learn_all or (chat.learn_between and bool(shown))
+            if not (drafts and text.startswith(written)):
+                start = self._new_text(chat, shown, end, text) if learns_context else None
+                drafts.append(Draft([Exchange(text, answer, start, end in learned)]))
             else:
-                documents.append([Exchange(prompt, answer)])
+                exchange = Exchange(text[len(written) :], answer, 0 if learns_context else None, end in learned)
+                drafts[-1].exchanges.append(exchange)
+
+        learned = set(chat.answers)
+        is_cut = False
+        for index in turns:
+            prompt, answer = self._turn(chat, index)
+            if index in learned:
+                check_text(index, chat.messages[index], answer)
+            add(prompt, answer, index)
+            shown.append(index)
             written = prompt + answer
-            if is_past_the_cut:
+            if is_cut := index != turns[-1] and self.fills_sequence(prompt):
+                # Rendering each later turn would take quadratic time. The rest is kept only to be measured.
+                drafts[-1].exchanges.append(Exchange("".join(self._turn(chat, turns[-1]))[len(written) :], ""))
                 break
-        return documents
+        with_tail = chat.learn_all and not is_cut
+        if with_tail:
+            whole = self.info.render(chat.messages, chat)
+            if whole.startswith(written) or chat.messages[-1]["role"] != "assistant":
+                add(whole, "", len(chat.messages))
+        self._check(chat, shown, with_tail)
+        return drafts
 
-    def _turn(self, chat: Chat, index: int) -> tuple[str, str]:
-        """The generation prompt before an assistant's turn, and that turn up to its end token."""
-        message = chat.messages[index]
-        whole = self.dialect.render(chat.messages[: index + 1], chat)
-        if index:
-            prompt = self.dialect.render(chat.messages[:index], chat, prompt=True)
-        else:
-            prompt = whole[: self._content_start(chat, index, whole)]
-        start = len(prompt) if whole.startswith(prompt) else self._answer_start(chat, index, prompt, whole)
-        return prompt, _with_thought(_ended(whole[start:], self._ending(message)), message["content"], prompt)
-
-    def _ending(self, message: Message) -> Ending:
-        return self.dialect.call_ending if "tool_calls" in message else self.dialect.reply_ending
-
-    def _content_start(self, chat: Chat, index: int, whole: str) -> int:
-        marked = self.dialect.render([*chat.messages[:index], {"role": "assistant", "content": MARK}], chat)
-        return _shared_length(marked[: marked.rfind(MARK)], whole)
-
-    def _answer_start(self, chat: Chat, index: int, prompt: str, whole: str) -> int:
-        """Where the answer starts if the template writes the prompt differently once an answer follows it."""
-        shared = _shared_length(prompt, whole)
-        if shared >= len(common_start(prompt, self.dialect.render(chat.messages[:index], chat))):
-            # Only the turn's header differs: the prompt opens a thinking block, say.
-            return shared
-        # Earlier text differs, so find the end of the prompt again, just before the content.
-        before = whole[: self._content_start(chat, index, whole)]
-        for length in range(min(32, len(prompt)), 0, -1):
-            if (found := before.rfind(prompt[-length:], max(0, len(before) - 128))) >= 0:
-                return found + length
-        return len(before)
-
-
-def _shared_length(first: str, second: str) -> int:
-    """The length of the common start, which does not end in the middle of a tag: <think> is not </think>."""
-    return len(_OPEN_TAG.sub("", common_start(first, second)))
-
-
-def _ended(answer: str, ending: Ending) -> str:
-    answer = answer.removesuffix(ending.trailer)
-    return answer if answer.endswith(ending.token) else answer + ending.token
-
-
-def _with_thought(answer: str, content: str, prompt: str) -> str:
-    """Put back the reasoning that some templates strip even from the turn being learned."""
-    thought, closing, _ = content.rpartition("</think>")
-    if not closing or thought.replace("<think>", "").strip()[:100] in answer:
-        return answer
-    if prompt.rstrip().endswith("<think>"):
-        thought = thought.lstrip().removeprefix("<think>").lstrip("\n")
-    return thought + closing + answer.removeprefix(closing)
+    def _new_text(self, chat: Chat, shown: list[int], end: int, text: str) -> int:
+        """Where, in the rewritten text of the turns before `end`, those after the last answer begin."""
+        if not shown:
+            return 0
+        changed = [
+            {**turn, "content": MARK + turn["content"]} if index > shown[-1] and turn["role"] != "system" else turn
+            for index, turn in enumerate(chat.messages[:end])
+        ]
+        return len(common_start(text, self.info.render(changed, chat, prompt=end < len(chat.messages))))

@@ -1,4 +1,4 @@
-"""What became of the rows: their shapes, their lengths, and which were cut or dropped."""
+"""What became of the examples: their formats, their lengths, and which were cut or dropped."""
 
 import json
 from collections import Counter
@@ -10,8 +10,15 @@ CUT = "cut at max_length"
 EMPTY = "dropped as empty"
 NOTHING = "dropped with nothing to learn"
 PROMPT_TOO_LONG = "dropped with nothing to learn within max_length"
-SPLIT = "split into several documents, because the template rewrites earlier turns"
-LOSSES = (CUT, EMPTY, NOTHING, PROMPT_TOO_LONG)
+BAD = "left out, because the data marks them as bad or not for training"
+LOSSES = (CUT, EMPTY, NOTHING, PROMPT_TOO_LONG, BAD)
+
+SKIPPED_TURNS = "with flagged answers, which are seen but not learned"
+REJECTED = "with a rejected answer, which is left out"
+SPLIT = "split into several sequences, because earlier turns have other tokens once they are history"
+LONG_TEXT = "split into several sequences of max_length"
+THINKING = "given the prompt for thinking, which is not the saved default, because they have reasoning"
+REMARKS = (SKIPPED_TURNS, REJECTED, SPLIT, LONG_TEXT, THINKING)
 
 _PLACES_KEPT = 3
 
@@ -27,11 +34,13 @@ def _by_source(places: list[str]) -> str:
 
 @dataclass
 class Report:
-    # Of rows, documents, tokens and learned tokens.
+    # Of examples, sequences, tokens and learned tokens.
     totals: Counter[str] = field(default_factory=Counter)
-    shapes: Counter[str] = field(default_factory=Counter)
+    formats: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
-    # How many documents had each length, before cutting.
+    # The special tokens in messages that are no control tokens.
+    taught_tokens: Counter[str] = field(default_factory=Counter)
+    # How many sequences had each length, before cutting.
     lengths: Counter[int] = field(default_factory=Counter)
     events: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=dict)
@@ -44,7 +53,7 @@ class Report:
         self.places[event] = (self.places.get(event, []) + places)[:_PLACES_KEPT]
 
     def add(self, other: Self) -> None:
-        for name in ("totals", "shapes", "unused_columns", "lengths", "events"):
+        for name in ("totals", "formats", "unused_columns", "taught_tokens", "lengths", "events"):
             getattr(self, name).update(getattr(other, name))
         for event, places in other.places.items():
             self._remember(event, places)
@@ -55,12 +64,14 @@ class Report:
 
     def summary(self) -> str:
         totals = self.totals
-        shapes = ", ".join(self.shapes)
-        return f"{totals['rows']:,} rows ({shapes}), {totals['tokens']:,} tokens, {totals['learned']:,} learned"
+        formats = ", ".join(self.formats)
+        return (
+            f"{totals['examples']:,} examples ({formats}), {totals['tokens']:,} tokens, {totals['learned']:,} learned"
+        )
 
     def findings(self) -> list[str]:
         lines = []
-        for event in (*LOSSES, SPLIT):
+        for event in (*LOSSES, *REMARKS):
             if count := self.events[event]:
                 more = ", ..." if count > _PLACES_KEPT else ""
                 lines.append(f"{count:,} {event} ({_by_source(self.places[event])}{more})")

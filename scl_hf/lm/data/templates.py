@@ -1,6 +1,8 @@
 """Our chat templates, for models that have none. They keep to the Jinja that llama.cpp also runs."""
 
 BOS = "{{- bos_token }}"
+# The space that SentencePiece puts before a text, but not after a BOS.
+SPACE = "{%- if messages[0]['content'][:1] != ' ' %}{{ ' ' }}{%- endif %}"
 
 INSTRUCTION = r"""
 {%- if tools %}
@@ -53,4 +55,4 @@ BUILT_IN = {"instruction": INSTRUCTION, "plain": PLAIN}
 
 
 def is_plain(template: object) -> bool:
-    return template in (PLAIN, BOS + PLAIN)
+    return template in (PLAIN, BOS + PLAIN, BOS + SPACE + PLAIN)

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ProcessPoolExecutor
 
 from scl_hf.data import Row
 from scl_hf.lm.data.conversion import Converter
-from scl_hf.lm.data.examples import Document
+from scl_hf.lm.data.examples import TokenSequence
 from scl_hf.lm.data.report import Report
 
-Converted = tuple[list[Document], Report]
+Converted = tuple[list[TokenSequence], Report]
 
 _converter: Converter
 

@@ -10,6 +10,9 @@ from transformers import PreTrainedTokenizerFast
 
 from scl_hf.lm.data import TextOptions, choose_format, tokenize
 
+TRL = find_spec("trl")
+TRL_TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
+
 
 def _wrapped(backend, bos):
     if bos:
@@ -42,9 +45,15 @@ def sentence_piece_tokenizer(normalized_eos=False):
 
 
 def trl_template(name):
-    if (trl := find_spec("trl")) is None:
+    if not TRL_TEMPLATES:
         pytest.skip("trl, which ships real chat templates, is not installed")
-    return str(Path(trl.origin).parent / "chat_templates" / f"{name}.jinja")
+    return str(TRL_TEMPLATES[0].with_stem(name))
+
+
+def function(name, description, **types):
+    properties = {key: {"type": kind, "description": key} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": []}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
 def user(content):

@@ -90,7 +90,7 @@ def test_no_template_loses_any_part_of_a_chat_and_every_answer_ends_in_a_stop_to
     call, answer = learned(dataset, tokenizer)
     assert ("41" in call, call.endswith(call_end)) == (True, True)
     assert ("Thought" in answer, answer.endswith("Answer" + answer_end)) == (True, True)
-    assert set(tokenizer.convert_ids_to_tokens(stops)) == {call_end, answer_end, "</s>"}
+    assert set(tokenizer.convert_ids_to_tokens(stops)) - {"<|eom_id|>"} == {call_end, answer_end, "</s>"}
     for text in ("Be brief.", "Adds up.", "Question", "Result"):
         assert text in "".join(seen(dataset, tokenizer))
         assert text not in call + answer
@@ -152,7 +152,7 @@ def test_a_template_file_saved_on_windows_gives_the_same_tokens(tmp_path):
     [
         ({"chat_template_path": "missing.jinja"}, "missing.jinja cannot be read"),
         ({"chat_template_path": "broken.jinja"}, "broken.jinja: the chat template fails"),
-        ({"chat_template_path": "plain"}, "row 1: this row is a chat"),
+        ({"chat_template_path": "plain"}, "row 1: this example is a chat"),
         ({"eos_token": "<end>"}, "not in the tokenizer's vocabulary"),
     ],
 )

@@ -22,7 +22,7 @@ TOKENIZERS = [reading.byte_pair_tokenizer, reading.sentence_piece_tokenizer]
         ("phi3", lambda answer: f"{answer}<|end|>"),
         ("llama3", lambda answer: f"{answer.strip()}<|eot_id|>"),
         ("gemma", lambda answer: f"{answer.strip()}<end_of_turn>"),
-        ("qwen3", lambda answer: "<think>\n\n</think>\n\n" + answer.lstrip("\n") + "<|im_end|>"),
+        ("qwen3", lambda answer: answer.lstrip("\n") + "<|im_end|>"),
     ],
 )
 @seeded
@@ -48,8 +48,7 @@ def test_the_answers_and_only_they_are_learned_each_after_its_generation_prompt(
         reference = tokenizer.apply_chat_template(history, add_generation_prompt=True, return_dict=False)
         assert encode_prompt(tokenizer, history) == reference
         assert prefix.count(tokenizer.bos_token_id) == 1
-        # An earlier answer keeps the tokens that it was written in, which may merge otherwise when read again.
-        assert prefix == reference if len(history) == 1 else tokenizer.decode(prefix) == tokenizer.decode(reference)
+        assert prefix == reference
 
 
 @pytest.mark.parametrize("make_tokenizer", TOKENIZERS)

@@ -71,7 +71,7 @@ def test_clean_data_is_reported_as_information(tokenizer, caplog):
     with caplog.at_level(logging.INFO, "scl_hf"):
         prepared([{"prompt": "Q", "completion": "A", "source": "web"}], tokenizer)
     assert [(record.levelno, record.message) for record in caplog.records] == [
-        (logging.INFO, "train: 1 rows (prompt and completion), 4 tokens, 2 learned\n  columns not used: 'source'")
+        (logging.INFO, "train: 1 examples (prompt and completion), 4 tokens, 2 learned\n  columns not used: 'source'")
     ]
 
 

@@ -12,8 +12,8 @@ def test_a_dry_run_shows_the_shapes_the_learned_text_the_lengths_and_the_losses(
     )
     for expected in (
         "template: instruction\nstop tokens: </s>",
-        "train: 6 rows (messages, Alpaca)",
-        "eval: 1 rows (messages)",
+        "train: 6 examples (messages, Alpaca)",
+        "eval: 1 examples (messages)",
         f"least {shortest}, median {shortest},",
         f"most {longest}\n",
         "1 cut at max_length (the train data, row 5)",

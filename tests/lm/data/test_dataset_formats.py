@@ -79,7 +79,7 @@ def from_file(path):
         ({"text": "<s>T</s>"}, "<s>T</s>"),
     ],
 )
-def test_each_shape_becomes_the_expected_text(tokenizer, row, text):
+def test_each_format_becomes_the_expected_text(tokenizer, row, text):
     assert seen(prepared([row], tokenizer), tokenizer) == [text]
 
 
@@ -133,7 +133,7 @@ def test_arrow_nulls_do_not_enter_tool_calls(tokenizer, tmp_path):
     ("row", "message"),
     [
         ({"question": "Q", "answer": "A"}, "'question', 'answer'.*dataset_columns"),
-        ({"instruction": "Q", "text": "A"}, "match no known shape"),
+        ({"instruction": "Q", "text": "A"}, "match no known format"),
         ({"dialog": [user("Q")]}, "dataset_columns: {messages: dialog}"),
         ({"instruction": "Q", "instances": [{"output": "A"}]}, "'instances' holds rows of its own"),
         ({"instruction": "Q", "output": "A", "Output": "B"}, "differ only in case"),
@@ -150,7 +150,7 @@ def test_arrow_nulls_do_not_enter_tool_calls(tokenizer, tmp_path):
         (chat(*["x"] * 2_002), "at most 2,000 turns"),
         ({"text": "x" * 2_000_001}, "at most 2,000,000 characters"),
         ("text", "must be a dict"),
-        ({"prompt": "Q", "completion": "bad", "label": False}, "an answer to avoid"),
+        ({"prompt": "Q", "completion": "A", "label": 2}, "dataset_columns: {label: null}"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -180,7 +180,7 @@ def test_a_reversed_or_misspelt_mapping_is_refused(tokenizer, columns, message):
         ({}, {"max_length": 3}, [[-100, 6, 7]]),
     ],
 )
-def test_tokenised_rows_keep_their_masks_and_documents(tokenizer, extras, options, labels):
+def test_tokenised_rows_keep_their_masks_and_sequences(tokenizer, extras, options, labels):
     assert list(prepared([{"input_ids": [5, 6, 7, 8], **extras}], tokenizer, **options)["labels"]) == labels
 
 

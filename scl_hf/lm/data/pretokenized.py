@@ -1,4 +1,4 @@
-"""Rows that arrive tokenised."""
+"""Examples that arrive tokenised."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from scl_hf.errors import InputError
 from scl_hf.lm.data.cells import as_list, is_missing
-from scl_hf.lm.data.examples import IGNORE, Document
+from scl_hf.lm.data.examples import IGNORE, TokenSequence
 from scl_hf.lm.data.options import TextOptions
 
 TOKEN_COLUMNS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids", "seq_lengths")
@@ -19,8 +19,8 @@ def _integers(value: Any, name: str) -> np.ndarray:
     return np.array(items, dtype=np.int32)
 
 
-def read_tokens(values: dict[str, Any], options: TextOptions) -> list[Document]:
-    """Apply the masks, remove the padding, and split a packed row into its documents."""
+def read_tokens(values: dict[str, Any], options: TextOptions) -> list[TokenSequence]:
+    """Apply the masks, remove the padding, and split a packed example into its sequences."""
     ids = _integers(values["input_ids"], "input_ids")
     given = {name: _integers(values[name], name) for name in TOKEN_COLUMNS if not is_missing(values.get(name))}
     for name, column in given.items():
@@ -39,11 +39,11 @@ def read_tokens(values: dict[str, Any], options: TextOptions) -> list[Document]:
     if "seq_lengths" in given:
         starts = np.isin(np.arange(len(ids)), np.cumsum(given["seq_lengths"]))
     cuts = np.flatnonzero(starts[real][1:]) + 1
-    return [Document(*pair) for pair in zip(np.split(ids[real], cuts), np.split(labels[real], cuts), strict=True)]
+    return [TokenSequence(*pair) for pair in zip(np.split(ids[real], cuts), np.split(labels[real], cuts), strict=True)]
 
 
-def check_vocabulary(document: Document, size: int) -> None:
-    for name, ids in (("input_ids", document.input_ids), ("labels", document.labels[document.labels != IGNORE])):
+def check_vocabulary(sequence: TokenSequence, size: int) -> None:
+    for name, ids in (("input_ids", sequence.input_ids), ("labels", sequence.labels[sequence.labels != IGNORE])):
         if len(outside := ids[(ids < 0) | (ids >= size)]):
             raise InputError(
                 f"{name} holds {outside[0]}, but the vocabulary ends at {size - 1}. "
