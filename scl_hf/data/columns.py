@@ -8,6 +8,9 @@ from typing import Any
 
 from scl_hf.errors import InputError
 
+Wanted = Sequence[Sequence[str]]
+"""The sets of column names that a task can read. Any one whole set will do."""
+
 
 @lru_cache(4096)
 def fold_name(name: str) -> str:
@@ -15,12 +18,21 @@ def fold_name(name: str) -> str:
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
+def _letters(name: str) -> str:
+    return fold_name(name).replace("_", "")
+
+
+def share_found(cells: Sequence[str], wanted: Wanted) -> float:
+    """How much of one wanted set is among these cells, from 0 to 1."""
+    present = {_letters(cell) for cell in cells if len(cell) < 200}
+    return max((sum(_letters(name) in present for name in names) / len(names) for names in wanted), default=0)
+
+
 @lru_cache(4096)
 def _match(columns: tuple[str, ...], name: str) -> str | None:
     if name in columns:
         return name
-    letters = fold_name(name).replace("_", "")
-    found = [column for column in columns if fold_name(column).replace("_", "") == letters]
+    found = [column for column in columns if _letters(column) == _letters(name)]
     if len(found) > 1:
         raise InputError(f"the columns {found[0]!r} and {found[1]!r} could both be {name}. Rename one.")
     return found[0] if found else None
@@ -39,7 +51,7 @@ def find_column(columns: Iterable[str], names: Sequence[str], place: str) -> str
     """As `match_column`, for a column that must be there."""
     present = tuple(columns)
     if (found := match_column(present, names, place)) is None:
-        raise InputError(f"{place} has no column {' or '.join(names)}, only {', '.join(present):.200}. Rename one.")
+        raise InputError(f"{place} has no column {' or '.join(names)}, only {', '.join(present):.200}. Name one so.")
     return found
 
 

@@ -44,5 +44,13 @@ def checked(text: str, path: str, first_line: int) -> str:
     return text
 
 
+def read_lines(path: str, newline: str | None = "") -> Iterator[str]:
+    with open_text(path, newline) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""), 1):
+            if len(line) > MAX_ROW_SIZE:
+                raise too_large(f"{path}, line {number}")
+            yield checked(line, path, number)
+
+
 def too_large(place: str, fix: str = "Split this one into several.") -> InputError:
     return InputError(f"{place}: a row may hold at most {MAX_ROW_SIZE:,} characters. {fix}")

@@ -1,14 +1,16 @@
 """Tables with pictures in them: Parquet files, hub data sets, or text files of paths."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from scl_hf.data.cache import cached
+from scl_hf.data.columns import find_column, value_in
 from scl_hf.data.images import folder_images
+from scl_hf.data.record import without_outputs
 from scl_hf.data.sources import READERS, Row, Source, file_format
 from scl_hf.errors import InputError
 
@@ -20,26 +22,12 @@ def is_image_folder(name: str) -> bool:
     folder = Path(name).expanduser()
     if not folder.is_dir() or any(any(folder.rglob(pattern)) for pattern in ("*.parquet", "*.arrow")):
         return False
-    for path in folder.iterdir():
+    for path in without_outputs(folder, folder.iterdir()):
         with suppress(InputError, StopIteration, KeyError):  # a file that is no table of pictures
-            find_column(next(READERS[file_format(path.name)](str(path)))[1], IMAGE_COLUMNS, name)
+            rows = READERS[file_format(path.name)](str(path), [[column] for column in IMAGE_COLUMNS])
+            find_column(next(rows)[1], IMAGE_COLUMNS, name)
             return False
     return any(folder_images(folder))
-
-
-def find_column(columns: Iterable[str], names: Sequence[str], place: str) -> str:
-    """The column with the first of `names` that there is, in any letter case."""
-    present = {column.strip().lower(): column for column in columns}
-    found = next((present[name] for name in names if name in present), None)
-    if found is None:
-        raise InputError(f"{place} has no column {' or '.join(names)}, only {', '.join(present):.200}. Rename one.")
-    return found
-
-
-def value_in(row: Mapping[str, Any], names: Sequence[str]) -> Any:
-    """The value under the first of `names`, in any letter case, that has one."""
-    values = {name.strip().lower(): value for name, value in row.items() if value is not None}
-    return next((values[name] for name in names if name in values), None)
 
 
 def image_cell(row: Row, names: Sequence[str]) -> dict[str, Any]:
@@ -69,7 +57,8 @@ def stored_rows(
     schema = pyarrow.schema(dict.fromkeys(["place", *texts], pyarrow.string()) | dict.fromkeys(pictures, cell))
 
     def convert(row: Row) -> dict[str, Any]:
-        found = {key: str(x) for key, names in texts.items() if (x := value_in(row.values, names)) is not None}
+        cells = {key: value_in(row.values, names, row.place) for key, names in texts.items()}
+        found = {key: str(value) for key, value in cells.items() if value is not None}
         return {"place": row.place, **found, **{key: image_cell(row, names) for key, names in pictures.items()}}
 
     def build(folder: Path) -> None:

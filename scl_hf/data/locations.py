@@ -7,12 +7,16 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from scl_hf.data.columns import Wanted
+from scl_hf.data.record import without_outputs
 from scl_hf.data.sources import READERS, ArrowSource, FileSource, PythonSource, Source, file_format
+from scl_hf.data.split_names import split_of
 from scl_hf.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -20,14 +24,6 @@ logger = logging.getLogger(__name__)
 # A split is opened only when it is used, because opening may mean downloading.
 Splits = dict[str, Callable[[], list[Source]]]
 
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev", "eval", "evaluation"},
-    "test": {"test", "testing"},
-}
-SPLIT_FOLDER = re.compile(
-    r"(train(ing)?|val(id(ation)?)?|test(ing)?)([\W_]?(set|data|images|split|\d+))?", re.IGNORECASE
-)
 _METADATA_FILES = {
     "dataset_info.json",
     "dataset_infos.json",
@@ -36,8 +32,9 @@ _METADATA_FILES = {
     "config.json",
     "id2label.json",
 }
-_UNREADABLE = {".xlsx", ".xls", ".ods", ".txt", ".arrow", ".zip", ".tar", ".zst", ".pkl"}
-_FORMATS = "JSON, JSON Lines, CSV, TSV or Parquet"
+_UNREADABLE = {".xlsx", ".xls", ".ods", ".arrow", ".zip", ".tar", ".zst", ".pkl"}
+_NOTES = re.compile(r"(readme|licen[cs]e|copying|requirements)\b.*\.txt", re.IGNORECASE)
+_FORMATS = "JSON, JSON Lines, CSV, TSV, Parquet or text"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +69,15 @@ def _matching_files(pattern: str) -> list[Path]:
             raise InputError(f"{pattern} is not named like a {_FORMATS} file. Convert it, or correct its extension.")
         return [path]
     matches = _folder_files(path) if path.is_dir() else list(map(Path, glob.glob(str(path), recursive=True)))
-    if files := sorted(filter(_is_data, matches)):
-        if skipped := sorted(match.name for match in matches if file_format(match.name) in _UNREADABLE):
-            logger.warning("%s: not read, because they are not %s: %s", pattern, _FORMATS, ", ".join(skipped[:10]))
+    root = path if path.is_dir() else Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+    matches = without_outputs(root, matches)
+    data = [match for match in matches if _is_data(match) and not _NOTES.fullmatch(match.name)]
+    # Beside files of examples, plain text is more likely a note about them.
+    if files := sorted([file for file in data if file_format(file.name) != ".txt"] or data):
+        unread = {match for match in matches if file_format(match.name) in _UNREADABLE} | (set(data) - set(files))
+        if unread:
+            names = ", ".join(sorted(match.name for match in unread)[:10])
+            logger.warning("%s: not read: %s. Convert them, or list .txt files in dataset_name.", pattern, names)
         return files
     if path.is_dir() or glob.has_magic(pattern):
         raise InputError(f"There is no {_FORMATS} file in {pattern}.")
@@ -83,16 +86,6 @@ def _matching_files(pattern: str) -> list[Path]:
 
 def _file_sources(files: list[Path]) -> list[Source]:
     return [FileSource(str(file), str(file), file_format(file.name)) for file in files]
-
-
-def split_of(relative: Path) -> str:
-    """The innermost name that holds a split's word decides. A file with no such word is training data."""
-    for part in reversed(relative.parts):
-        words = {word.removesuffix("set").removesuffix("data") for word in re.findall("[a-z]+", part.lower())}
-        for split, names in _SPLIT_WORDS.items():
-            if words & names:
-                return split
-    return "train"
 
 
 def _folder_splits(folder: Path) -> Splits:
@@ -164,10 +157,19 @@ def _declares_configs(folder: Path) -> bool:
     return card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE) is not None
 
 
-def find_splits(location: Location, streaming: bool) -> Splits:
+def find_splits(location: Location, streaming: bool, wanted: Wanted = ()) -> Splits:
+    """The `wanted` columns tell the header and the separator of tables in text files."""
+
+    def sources(opener: Callable[[], list[Source]]) -> list[Source]:
+        return [replace(source, wanted=wanted) if isinstance(source, FileSource) else source for source in opener()]
+
+    return {split: partial(sources, opener) for split, opener in _find_splits(location, streaming).items()}
+
+
+def _find_splits(location: Location, streaming: bool) -> Splits:
     path = os.path.expanduser(location.path)
     folder = Path(path, location.data_dir or "")
-    if path in ("json", "csv", "parquet") and (location.data_files or location.data_dir):
+    if path in ("json", "csv", "parquet", "text") and (location.data_files or location.data_dir):
         data_dir = os.path.expanduser(location.data_dir or "")
         return _named_files(location.data_files, data_dir) if location.data_files else _folder_splits(Path(data_dir))
     if not os.path.isdir(path):

@@ -1,19 +1,16 @@
-"""Choosing a split of examples that are not rows of text: pictures, or systems of particles."""
+"""Choosing a split of examples that are not text: images, graphs, or systems of particles."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from scl_hf.data.locations import split_of
 from scl_hf.data.options import option
 from scl_hf.data.sampling import mark_held_out
+from scl_hf.data.split_names import SPLITS, find_split
 from scl_hf.errors import InputError
-
-SPLITS = ("train", "validation", "test")  # a place in this seeds generated data, so the order is part of its format
 
 
 class Examples(Protocol):
@@ -62,12 +59,11 @@ class NamedSplits(Generic[E]):
         name = elsewhere or options.dataset_name
         splits: Mapping[str, Callable[[], E]]
         splits = self.find(name, options.dataset_config if name == options.dataset_name else None)
-        held = {split_of(Path(key)): key for key in reversed(list(splits))}
         if elsewhere and len(splits) == 1:
             return next(iter(splits.values()))()
-        holds_out = split != "test" and "validation" not in held and not options.eval_dataset_name
+        holds_out = split != "test" and not find_split("validation", splits) and not options.eval_dataset_name
         training = split == "train" or holds_out
-        key = options.dataset_train_split if training else held.get(split, split)
+        key = options.dataset_train_split if training else find_split(split, splits) or split
         if key not in splits:
             way_out = "Set dataset_train_split." if training else "Pass --split validation, or --eval_dataset_name."
             raise InputError(f"{name} has no {key} split, only {', '.join(splits)}. {way_out}")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,19 +11,20 @@ import numpy as np
 
 from scl_hf.data.arrow_reader import BATCH_ROWS, python_rows, read_parquet, transposed
 from scl_hf.data.cache import cached
-from scl_hf.data.csv_reader import read_csv
+from scl_hf.data.columns import Wanted
+from scl_hf.data.csv_reader import find_separator, read_csv
 from scl_hf.data.files import COMPRESSIONS
 from scl_hf.data.hashing import hash_bytes, hash_file, hash_row, hash_values, serialized
 from scl_hf.data.json_reader import read_json
+from scl_hf.data.text_reader import read_text
 from scl_hf.errors import InputError
 
-READERS: dict[str, Callable[[str], Iterator[tuple[int, dict[str, Any]]]]] = {
-    ".json": read_json,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".csv": read_csv,
-    ".tsv": partial(read_csv, usual_delimiter="\t"),
-    ".parquet": read_parquet,
+TABLES = (".csv", ".tsv")
+READERS: dict[str, Callable[[str, Wanted], Iterator[tuple[int, dict[str, Any]]]]] = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], lambda path, _: read_json(path)),
+    **dict.fromkeys(TABLES, read_csv),
+    ".parquet": lambda path, _: read_parquet(path),
+    ".txt": read_text,
 }
 
 
@@ -48,6 +49,10 @@ class Source(ABC):
 
     @abstractmethod
     def __iter__(self) -> Iterator[Row]: ...
+
+    def separator(self) -> str | None:
+        """Of a table in a text file."""
+        return None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -74,14 +79,18 @@ class Source(ABC):
 class FileSource(Source):
     path: str
     format: str
+    wanted: Wanted = ()
 
     def __iter__(self) -> Iterator[Row]:
-        return (Row(self.name, *row) for row in READERS[self.format](self.path))
+        return (Row(self.name, *row) for row in READERS[self.format](self.path, self.wanted))
+
+    def separator(self) -> str | None:
+        return find_separator(self.path, self.wanted) if self.format in TABLES else None
 
     @cached_property
     def fingerprint(self) -> str:
         try:
-            return hash_values(self.format, hash_file(self.path))
+            return hash_values(self.format, self.wanted, hash_file(self.path))
         except OSError as error:
             raise InputError(f"{self.name} cannot be read: {error.strerror}.") from error
 

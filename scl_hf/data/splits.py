@@ -1,4 +1,4 @@
-"""From a recipe's data keys to its training and evaluation rows."""
+"""From a recipe's data keys to its training and evaluation examples."""
 
 import logging
 import os
@@ -8,25 +8,25 @@ from dataclasses import fields, replace
 
 import numpy as np
 
+from scl_hf.data.columns import Wanted
 from scl_hf.data.locations import Location, Splits, find_splits, listed
 from scl_hf.data.options import DataOptions
 from scl_hf.data.rows import Part, Rows, Stream, Table
 from scl_hf.data.sampling import hold_out, mixed, subset
 from scl_hf.data.sources import FileSource
+from scl_hf.data.split_names import find_split, split_of
 from scl_hf.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-_EVALUATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 
 def _check_sizes(options: DataOptions) -> None:
     size = options.eval_size
     if size is not None and not (0 <= size < 1 or (size >= 1 and float(size).is_integer())):
-        raise InputError(f"eval_size is {size}. Give a share below 1, a whole number of rows, or 0 for none.")
+        raise InputError(f"eval_size is {size}. Give a share below 1, a whole number of examples, or 0 for none.")
     for key in ("max_train_samples", "max_eval_samples"):
         if (count := getattr(options, key)) is not None and count < 1:
-            raise InputError(f"{key} is {count}. Give at least 1, or leave it unset to use every row.")
+            raise InputError(f"{key} is {count}. Give at least 1, or leave it unset to use every example.")
 
 
 def _locations(options: DataOptions) -> list[Location]:
@@ -68,22 +68,34 @@ def _open(location: Location, splits: Splits, spec: str, streaming: bool) -> lis
     return parts
 
 
-def _evaluation_split(splits: Splits, options: DataOptions, training: str = "") -> str | None:
+def _evaluation_split(splits: Splits, options: DataOptions, selecting: bool, training: str = "") -> str | None:
     named = options.dataset_test_split
     # Recipes written for TRL carry its default, "test", whether or not the data has such a split.
     if named and (named != "test" or named in splits):
+        if selecting and not options.test_as_validation and "test" in map(split_of, named.split("+")):
+            raise InputError(
+                f"dataset_test_split is {named}, and a test split must not select the checkpoint. Remove that key, "
+                "or set test_as_validation: true if this split is in fact for validation."
+            )
         return named
-    trained = re.findall(r"[\w.-]+", training)
-    names = (name for word in _EVALUATION_SPLITS for name in splits if word in name.split("_"))
-    return next((name for name in names if name not in trained), None)
+    others = [name for name in splits if name not in re.findall(r"[\w.-]+", training)]
+    validation, test = find_split("validation", others), find_split("test", others)
+    if test and not validation and not options.test_as_validation:
+        logger.info("The split %s is kept for the final scores. Set test_as_validation to evaluate on it.", test)
+    return validation or (test if options.test_as_validation else None)
 
 
-def _named_evaluation(options: DataOptions) -> list[list[Part]]:
+def _named_evaluation(options: DataOptions, wanted: Wanted, selecting: bool) -> list[list[Part]]:
     strands = []
     for path in map(str, listed(options.eval_dataset_name)):
         location = Location(path=path, name=options.dataset_config if path in listed(options.dataset_name) else None)
-        splits = find_splits(location, options.dataset_streaming)
-        split = "train" if list(splits) == ["train"] else _evaluation_split(splits, options) or "train"
+        splits = find_splits(location, options.dataset_streaming, wanted)
+        split = next(iter(splits)) if len(splits) == 1 else _evaluation_split(splits, options, selecting)
+        if split is None:
+            raise InputError(
+                f"eval_dataset_name: {path} has no validation split, only {', '.join(splits)}. "
+                "Name one with dataset_test_split."
+            )
         strands.append(_open(location, splits, split, options.dataset_streaming))
     return strands
 
@@ -112,7 +124,7 @@ def _in_proportion(strands: list[list[Part]], locations: list[Location], seed: i
 def _warn_of_overlap(train: Table, evaluation: Table) -> None:
     if len(shared := np.flatnonzero(np.isin(evaluation.row_hashes(), train.row_hashes()))):
         logger.warning(
-            "The training data also holds %s of the %s evaluation rows (first: %s), so the held-out loss will look "
+            "The training data also holds %s of the %s evaluation examples (first: %s), so the held-out loss will look "
             "too good. Remove them from one of the two.",
             len(shared),
             len(evaluation),
@@ -120,29 +132,31 @@ def _warn_of_overlap(train: Table, evaluation: Table) -> None:
         )
 
 
-def load_splits(options: DataOptions, seed: int) -> tuple[Rows, Rows | None]:
-    """Return the training rows, and the evaluation rows if there are any."""
+def load_splits(
+    options: DataOptions, seed: int, wanted: Wanted = (), *, selecting: bool = False
+) -> tuple[Rows, Rows | None]:
+    """The training examples, and those for evaluation if there are any, by which a run may be `selecting` weights."""
     _check_sizes(options)
     locations, streaming = _locations(options), options.dataset_streaming
-    named = _named_evaluation(options)
+    named = _named_evaluation(options, wanted, selecting)
     training, evaluation = [], list(named)
     for location in locations:
-        splits = find_splits(location, streaming)
+        splits = find_splits(location, streaming, [location.columns] if location.columns else wanted)
         training.append(_without_files(_open(location, splits, location.split, streaming), named))
-        if not named and (split := _evaluation_split(splits, options, location.split)):
+        if not named and (split := _evaluation_split(splits, options, selecting, location.split)):
             evaluation.append(_open(location, splits, split, streaming))
     if any(location.fraction is not None for location in locations):
         if streaming:
-            raise InputError("datasets: a fraction needs the number of rows, so it cannot go with dataset_streaming.")
+            raise InputError("datasets: a fraction needs each source's size, so it cannot go with dataset_streaming.")
         training = _in_proportion(training, locations, seed)
 
     train = _joined(training, streaming)
     if not any(train.head(1)):
-        raise InputError("The training split has no rows. Check its slice.")
+        raise InputError("The training split has no examples. Check its slice.")
     held: Rows | None
     if evaluation:
         if not any(evaluation):
-            raise InputError("The evaluation split has no rows. Check its slice.")
+            raise InputError("The evaluation split has no examples. Check its slice.")
         held = _joined(evaluation, streaming)
         logger.info("Evaluating on %s", ", ".join(part.source.name for strand in evaluation for part in strand))
     else:

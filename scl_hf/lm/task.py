@@ -145,7 +145,7 @@ def _open(options: CausalLMOptions, args: SCLTrainingArguments) -> tuple[PreTrai
         config = AutoConfig.from_pretrained(name, **hub)
         auto_class(config.text_config if isinstance(config, SCLConfig) else config, name)  # before the data is read
     tokenizer = AutoTokenizer.from_pretrained(name, **hub)
-    train, held_out = load_splits(options, args.seed_for_data)
+    train, held_out = load_splits(options, args.seed_for_data, selecting=args.load_best_model_at_end)
     choose_format(tokenizer, train, args)
     return tokenizer, train, held_out
 

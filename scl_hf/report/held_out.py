@@ -22,6 +22,7 @@ from scl_hf.training.diagnostics import diagnose
 from scl_hf.training.meter import mean_losses
 from scl_hf.training.output_folder import RECIPE, RECORD
 from scl_hf.training.recipe import Recipe, load_recipe
+from scl_hf.training.resuming import keep_splits
 from scl_hf.training.task import Setup, Task
 from scl_hf.training.trained import stored_keys
 from scl_hf.training.trainer import trainer_class
@@ -52,6 +53,7 @@ def measure(folder: Path, limit: int | None = None) -> HeldOut:
     args.model_init_kwargs = None  # the folder may be someone else's, so it cannot ask for remote code or pickles
     if getattr(options, "trust_remote_code", False):
         options.trust_remote_code = False
+    keep_splits(options, _record(folder)["identity"])
     setup = task.build(options, args)
     train, held_out, processor = setup.train_dataset, setup.eval_dataset, setup.processing_class
     if held_out is None:

@@ -44,6 +44,19 @@ def identity_of(keys: dict[str, Any], circumstances: dict[str, Any]) -> dict[str
     return dict(json.loads(json.dumps(without_credentials(decisive) | circumstances)))
 
 
+def keep_splits(options: Any, identity: dict[str, Any]) -> None:
+    """Split the data as the run with this `identity` did. Format 1 let a test split stand in, and has no such key."""
+    if identity and hasattr(options, "test_as_validation"):
+        options.test_as_validation |= identity.get("test_as_validation", True)
+
+
+def resumed_identity(folder: OutputFolder, asked: str | None, overwrite: bool) -> dict[str, Any]:
+    """The identity of the run that would be resumed, if any. The arguments are those of `resume_point`."""
+    if asked is not None and asked.lower() not in ("true", "false"):
+        folder = OutputFolder(Path(asked).absolute().parent)
+    return dict(folder.facts.get("identity", {})) if folder.checkpoints() and not overwrite else {}
+
+
 def resume_point(folder: OutputFolder, identity: dict[str, Any], asked: str | None, overwrite: bool) -> Path | None:
     """The checkpoint to go on from, if any. `asked` is the value of `resume_from_checkpoint`."""
     if asked is None or asked.lower() in ("true", "false"):

@@ -26,7 +26,9 @@ from scl_hf.training.resuming import (
     best_after,
     check_origins,
     identity_of,
+    keep_splits,
     resume_point,
+    resumed_identity,
 )
 from scl_hf.training.saving import ALL_RESULTS, CARD
 from scl_hf.training.task import Setup
@@ -48,18 +50,20 @@ def run_recipe(recipe: Recipe, show: Callable[[str], object] = logger.info) -> t
     args = recipe.args
     if args.push_to_hub and not (args.hub_token or get_token()):
         raise InputError("push_to_hub needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
+    folder, overwrite = OutputFolder(Path(str(args.output_dir))), recipe.run.overwrite_output_dir
+    keep_splits(recipe.options, resumed_identity(folder, args.resume_from_checkpoint, overwrite))
     with args.main_process_first():
         setup = recipe.task.build(recipe.options, args)
     if setup.eval_dataset is None and (args.eval_on_start or args.eval_strategy != "no"):
         raise InputError("The recipe asks for evaluation, but there are no examples for it. Set eval_size above 0.")
 
-    folder, keys = OutputFolder(Path(str(args.output_dir))), resolved(recipe)
+    keys = resolved(recipe)
     circumstances = {
         "the number of processes": args.world_size,
         TRAINING_DATA: setup.fingerprint(setup.train_dataset),
         EVALUATION_DATA: None if setup.eval_dataset is None else setup.fingerprint(setup.eval_dataset),
     }
-    identity, overwrite = identity_of(keys, circumstances), recipe.run.overwrite_output_dir
+    identity = identity_of(keys, circumstances)
     with entered_on_main_process(args, folder.locked()):
         checkpoint = on_main_process(
             args, lambda: resume_point(folder, identity, args.resume_from_checkpoint, overwrite)

@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pyarrow
@@ -7,7 +9,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from scl_hf.data.image_tables import stored_rows
-from scl_hf.data.images import image_files, open_photo
+from scl_hf.data.images import full_size, image_files, open_photo
 from scl_hf.data.locations import Location, find_splits
 from scl_hf.errors import InputError
 
@@ -42,6 +44,43 @@ def test_every_mode_gives_the_same_rgb(mode):
         Image.fromarray(GREYS.astype(np.uint16) * 257) if mode == "16 bits" else Image.fromarray(GREYS).convert(mode)
     )
     assert np.array_equal(open_photo(encoded(image, "TIFF" if mode == "CMYK" else "PNG")), AS_RGB)
+
+
+def test_files_that_cannot_be_read_are_named_unless_they_have_been_converted(tmp_path):
+    for name in ("a.png", "b.HEIC", "c.dng", "c.jpg"):
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match=r"b\.HEIC is in a format that cannot be read \(such files: 1\)"):
+        image_files([tmp_path])
+    (tmp_path / "b.jpg").touch()
+    assert [path.name for path in image_files([tmp_path])] == ["a.png", "b.jpg", "c.jpg"]
+
+
+def colour_png(values):
+    """Pillow cannot write 16-bit colours."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+
+
+def test_12_bit_data_in_a_16_bit_file_is_refused_and_not_read_as_nearly_black():
+    for content in (encoded(Image.fromarray(GREYS.astype(np.uint16) * 16)), colour_png(AS_RGB.astype(int) * 16)):
+        with pytest.raises(InputError, match="as those of 12-bit or raw data do"):
+            open_photo(content)
+    assert np.array_equal(open_photo(colour_png(AS_RGB.astype(int) * 257)), AS_RGB)
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA"])
+def test_a_large_image_is_shrunk_and_remembers_its_size(monkeypatch, mode):
+    monkeypatch.setattr("scl_hf.data.images.LARGE", 500)
+    monkeypatch.setattr("scl_hf.data.images.SHRUNK", 6)
+    image = open_photo(encoded(Image.fromarray(GREYS.repeat(10, 0).repeat(10, 1)).convert(mode)))
+    assert np.array_equal(image, AS_RGB)
+    assert full_size(image) == full_size(open_photo(image)) == (30, 20)
+    assert full_size(image.crop((0, 0, 1, 1))) == (1, 1)
 
 
 def test_what_is_transparent_is_white():

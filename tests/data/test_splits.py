@@ -67,6 +67,51 @@ def test_a_folder_is_split_by_its_file_names_and_unmarked_files_are_trained_on(t
     assert "more.xlsx" in caplog.text
 
 
+def test_text_files_in_a_folder_are_data_only_if_nothing_else_is(tmp_path, caplog):
+    for name in ("a.txt", "README.txt", "val/b.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert texts(dataset_name=str(tmp_path)) == [["a.txt"], ["val/b.txt"]]
+    write(tmp_path / "rows.jsonl", rows(2))
+    assert texts(dataset_name=str(tmp_path)) == [names(2), None]
+    assert "not read: a.txt, b.txt" in caplog.text
+
+
+@pytest.mark.parametrize("pattern", ["", "/**/*.json*"])
+def test_a_run_or_model_saved_under_the_data_folder_is_not_data(tmp_path, pattern):
+    write(tmp_path / "rows.jsonl", rows(2))
+    for name in ("run/_run.json", "run/checkpoint-1/trainer_state.json", "copy/config.json", "copy/tokenizer.json"):
+        write(tmp_path / name, rows(1, "ours"))
+    (tmp_path / "copy/model.safetensors").touch()
+    assert texts(dataset_name=f"{tmp_path}{pattern}") == [names(2), None]
+
+
+@pytest.fixture
+def train_and_test(tmp_path):
+    write(tmp_path / "train.jsonl", rows(40))
+    write(tmp_path / "test.jsonl", rows(3, "t"))
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_test_split_does_not_stand_in_for_validation(train_and_test, streaming):
+    train, held_out = texts(dataset_name=train_and_test, dataset_streaming=streaming)
+    assert (len(held_out), sorted(train + held_out)) == (2, sorted(names(40)))
+
+
+@pytest.mark.parametrize("split", ["test", "test[:2]", "train[:1]+test"])
+def test_a_test_split_that_is_named_still_selects_no_checkpoint(train_and_test, split):
+    with pytest.raises(InputError, match="must not select the checkpoint"):
+        load_splits(DataOptions(dataset_name=train_and_test, dataset_test_split=split), 0, selecting=True)
+
+
+def test_a_test_split_is_for_validation_only_when_the_recipe_says_so(train_and_test):
+    train, held_out = load_splits(DataOptions(dataset_name=train_and_test, test_as_validation=True), 0, selecting=True)
+    assert (len(train), [row.values["text"] for row in held_out]) == (40, names(3, "t"))
+    with pytest.raises(InputError, match="has no validation split, only test, train"):
+        texts(dataset_name=f"{train_and_test}/train.jsonl", eval_dataset_name=train_and_test)
+
+
 def test_a_glob_under_the_home_folder_leaves_out_the_evaluation_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     for prefix in "abc":
@@ -97,7 +142,7 @@ def test_evaluation_rows_that_are_also_trained_on_are_reported(tmp_path, caplog)
     texts(dataset_name=train, eval_dataset_name=write(tmp_path / "new.csv", rows(2, "t")))
     assert not caplog.text
     texts(dataset_name=train, eval_dataset_name=write(tmp_path / "old.csv", rows(1, "t") + rows(2)))
-    assert f"2 of the 3 evaluation rows (first: {tmp_path / 'old.csv'}, row 3)" in caplog.text
+    assert f"2 of the 3 evaluation examples (first: {tmp_path / 'old.csv'}, row 3)" in caplog.text
 
 
 @pytest.mark.parametrize("buffer", [30, 1_000])
@@ -126,7 +171,7 @@ def test_a_repository_is_read_by_config_and_split_with_its_text_as_typed(tmp_pat
         f"  - {{split: train_sft, path: one.{extension}}}\n  - {{split: test_sft, path: two.{extension}}}\n---\n"
     )
     options = {"dataset_config": "codes", "dataset_train_split": "train_sft", "dataset_streaming": streaming}
-    assert texts(dataset_name=str(tmp_path), **options) == [["007", "1.50"], ["NA"]]
+    assert texts(dataset_name=str(tmp_path), test_as_validation=True, **options) == [["007", "1.50"], ["NA"]]
 
 
 def test_a_hub_id_goes_to_datasets_and_its_failure_is_one_message(monkeypatch):
@@ -141,7 +186,7 @@ def test_a_hub_id_goes_to_datasets_and_its_failure_is_one_message(monkeypatch):
 def test_a_folder_from_save_to_disk_keeps_its_splits(tmp_path):
     splits = {"train": datasets.Dataset.from_list(rows(3)), "test": datasets.Dataset.from_list(rows(1, "t"))}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
-    assert texts(dataset_name=str(tmp_path)) == [names(3), ["t0"]]
+    assert texts(dataset_name=str(tmp_path), dataset_test_split="test") == [names(3), ["t0"]]
 
 
 def test_a_mixture_has_its_fractions_and_columns(tmp_path):
@@ -167,8 +212,8 @@ def test_a_mixture_has_its_fractions_and_columns(tmp_path):
         ({"dataset_name": "*.csv"}, "There is no JSON"),
         ({"dataset_test_split": "tset"}, "no split 'tset'"),
         ({"dataset_train_split": "train[5]"}, "Write a slice"),
-        ({"dataset_train_split": "train[:0]"}, "has no rows"),
-        ({"dataset_test_split": "train[:0]"}, "evaluation split has no rows"),
+        ({"dataset_train_split": "train[:0]"}, "has no examples"),
+        ({"dataset_test_split": "train[:0]"}, "evaluation split has no examples"),
         ({"eval_size": 10}, "hold out all 10"),
         ({"eval_size": 1.5}, "whole number"),
         ({"max_train_samples": 0}, "at least 1"),

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from scl_hf import SCLTrainer
+from scl_hf.data import load_splits
 from scl_hf.errors import InputError
 from scl_hf.training.recipe import load_recipe
 from scl_hf.training.run import run_recipe
@@ -176,6 +177,23 @@ def test_a_stored_run_resumes_to_the_weights_that_its_release_reached(stored, re
     assert json.loads((folder / "_run.json").read_text())["format_version"] == 2
     assert not (folder / "checkpoint-2").exists()
     assert MINE.items() <= snapshot(folder).items()
+
+
+def test_a_stored_run_with_a_test_split_resumes_on_the_examples_that_it_trained_on(stored):
+    """The same run as if its data had been a folder, where release 0.2 evaluated on the test file."""
+    recipe = load_recipe("recipe.yaml")
+    Path("splits").mkdir()
+    for name, split in zip(("train", "test"), load_splits(recipe.options, recipe.args.seed_for_data), strict=True):
+        Path(f"splits/{name}.jsonl").write_text("".join(json.dumps(row.values) + "\n" for row in split))
+    record = json.loads(Path("unfinished/_run.json").read_text())
+    record["identity"]["dataset_name"] = "splits"
+    Path("unfinished/_run.json").write_text(json.dumps(record))
+    words = ("train", "recipe.yaml", "--dataset_name=splits", "--output_dir=unfinished")
+    interrupt(3, *words)  # from here on the record is in today's format
+    scl(*words)
+    assert small.results("unfinished")["eval_loss"] == pytest.approx(small.results("finished")["eval_loss"], rel=1e-4)
+    interrupt(0, *words, "--overwrite_output_dir")
+    assert json.loads(Path("unfinished/_run.json").read_text())["identity"]["test_as_validation"] is False
 
 
 def test_a_stored_run_is_reported_on_pushed_and_overwritten(stored, connected_hub, capsys):

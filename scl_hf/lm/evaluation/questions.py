@@ -1,13 +1,13 @@
 """The questions of MMLU, BBH and CRASS, worded as in INSTRUCTEVAL, which the paper uses."""
 
 import random
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from scl_hf.data.arrow_reader import read_parquet
+from scl_hf.data.columns import find_column
 from scl_hf.data.csv_reader import read_csv
 from scl_hf.data.hashing import hash_file
 from scl_hf.data.json_reader import read_json
@@ -90,11 +90,9 @@ def crass(data_dir: str | None, seed: int) -> Exam:
 def read_crass(path: str, seed: int) -> list[Question]:
     """The table has the correct answer first, so each row's options are shuffled."""
     questions, order = [], random.Random(seed)
-    for number, row in read_csv(path):
-        place, by_name = f"{path}, row {number}", {_bare(name): cell.strip() for name, cell in row.items()}
-        if missing := [name for name in CRASS_COLUMNS if _bare(name) not in by_name]:
-            raise InputError(f"{path} has no column {missing[0]}. Its header must name {', '.join(CRASS_COLUMNS)}.")
-        cells = {name: by_name[_bare(name)] for name in CRASS_COLUMNS}
+    for number, row in read_csv(path, [CRASS_COLUMNS]):
+        place = f"{path}, row {number}"
+        cells = {name: row[find_column(row, [name], path)].strip() for name in CRASS_COLUMNS}
         premise, question, correct = (_text(cells, name, place) for name in CRASS_COLUMNS[:3])
         options = [cells[name] for name in CRASS_COLUMNS[2:] if cells[name]]
         order.shuffle(options)
@@ -134,7 +132,3 @@ def _text(row: Mapping[str, Any], name: str, place: str) -> str:
     if row.get(name) is None or not str(row[name]).strip():
         raise InputError(f"{place}: {name} is missing or empty. Fill it in, or remove the row.")
     return str(row[name])
-
-
-def _bare(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()

@@ -1,7 +1,7 @@
 """Labelled graphs, generated or read from a folder, and kept on disk."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +10,11 @@ from safetensors.numpy import load_file, save_file
 from tqdm.auto import tqdm
 
 from scl_hf.data.cache import kept
-from scl_hf.data.hashing import hash_file, hash_values
-from scl_hf.data.named_splits import SPLITS
+from scl_hf.data.hashing import hash_bytes, hash_file, hash_values
+from scl_hf.data.named_splits import NamedSplits, SplitOptions
 from scl_hf.data.options import option
+from scl_hf.data.record import without_outputs
+from scl_hf.data.split_names import SPLIT_FOLDER, SPLITS, split_of
 from scl_hf.errors import InputError
 from scl_hf.tasks.mis.batch import Example, as_example
 from scl_hf.tasks.mis.generators import GENERATORS
@@ -22,11 +24,12 @@ from scl_hf.tasks.mis.solvers import kamis
 
 FORMAT_VERSION = 1  # raise it when the generators, the labels or the layout change
 CHUNK = 50  # graphs in one entry of the cache, so that a stopped run keeps its labels
+COUNTS = {"train": 2000, "validation": 100, "test": 500}
 
 
 @dataclass(kw_only=True)
-class GraphOptions:
-    dataset_name: str = option("rb", "rb, er, or a folder with graph files in train/, validation/ and test/.")
+class GraphOptions(SplitOptions):
+    dataset_name: str = option("rb", "rb, er, or a folder of graph files, or of train/, validation/ and test/.")
     train_graphs: int | None = option(None, "How many to train on. Unset: 2,000, or all of the folder's.")
     validation_graphs: int | None = option(None, "Unset: 100, or all of the folder's.")
     test_graphs: int | None = option(None, "Unset: 500, or all of the folder's.")
@@ -34,6 +37,7 @@ class GraphOptions:
     reference_seconds: float = option(0.2, "KaMIS's time for a validation or test graph.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in (*(f"{split}_graphs" for split in SPLITS), "label_seconds", "reference_seconds"):
             if (value := getattr(self, name)) is not None and not 0 < value < np.inf:
                 raise InputError(f"{name} must be above 0, not {value}.")
@@ -43,8 +47,19 @@ class GraphOptions:
 class LabelledGraphs:
     """Labelled when they are first read. Each source is what fixes a graph, and the function that makes it."""
 
-    sources: list[tuple[object, Callable[[], Graph]]]
-    seconds: float
+    sources: list[tuple[object, partial[Graph]]]
+    seconds: float = 0
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def subset(self, indices: np.ndarray) -> "LabelledGraphs":
+        return replace(self, sources=[self.sources[index] for index in indices])
+
+    def hashes(self) -> np.ndarray:
+        """Of the graphs themselves, so that a copy in another format is one too."""
+        graphs = (make() for _, make in self.sources)
+        return np.array([hash_bytes([graph.degrees, graph.neighbours]) for graph in graphs])
 
     def fingerprint(self) -> str:
         """Not of the labels: a search against the clock finds other sets on another machine."""
@@ -60,31 +75,48 @@ class LabelledGraphs:
 
 def load_graphs(options: GraphOptions, split: str, limit: int | None = None) -> LabelledGraphs:
     """The first graphs of a split. A generated graph depends on its family, split and place alone."""
-    if split not in SPLITS:
-        raise InputError(f"There is no split {split!r}. Use {', '.join(SPLITS)}.")
-    count = getattr(options, f"{split}_graphs")
-    sources: list[tuple[object, Callable[[], Graph]]]
-    if (family := options.dataset_name.lower()) in GENERATORS:
-        count = count or {"train": 2000, "validation": 100, "test": 500}[split]
-        seeds = [(SPLITS.index(split), index) for index in range(count)]
-        sources = [((family, seed), partial(GENERATORS[family], np.random.default_rng(seed))) for seed in seeds[:limit]]
-    else:
-        paths = graph_files(options.dataset_name, split)[:count][:limit]
-        sources = [((path.suffixes, hash_file(str(path))), partial(read_graph, path)) for path in paths]
-        for path in paths:  # a bad file is found before the solver spends its time
-            read_graph(path)
-    return LabelledGraphs(sources, options.label_seconds if split == "train" else options.reference_seconds)
+
+    def generated(family: str, split: str) -> LabelledGraphs:
+        seeds = [(SPLITS.index(split), n) for n in range(getattr(options, f"{split}_graphs") or COUNTS[split])]
+        return LabelledGraphs([((family, seed), partial(_generate, family, seed)) for seed in seeds])
+
+    def opener(name: str, config: str | None) -> dict[str, Callable[[], LabelledGraphs]]:
+        if name.lower() in GENERATORS:
+            return {split: partial(generated, name.lower(), split) for split in SPLITS}
+        return {split: partial(_read_folder, folder) for split, folder in _split_folders(Path(name).expanduser())}
+
+    most = min(filter(None, [getattr(options, f"{split}_graphs", None), limit]), default=None)
+    graphs = NamedSplits(options, opener).load(split, most)
+    for _, make in graphs.sources:  # a bad file is found before the solver spends its time
+        if make.func is read_graph:
+            make()
+    return replace(graphs, seconds=options.label_seconds if split == "train" else options.reference_seconds)
 
 
-def graph_files(dataset_name: str, split: str) -> list[Path]:
-    folder = Path(dataset_name, split)
-    paths = sorted(path for path in folder.glob("[!.]*") if path.is_file())
+def _generate(family: str, seed: tuple[int, int]) -> Graph:
+    return GENERATORS[family](np.random.default_rng(seed))
+
+
+def _split_folders(root: Path) -> list[tuple[str, Path]]:
+    """A folder with no splits in it is for training."""
+    folders = [path for path in sorted(root.glob("[!.]*")) if path.is_dir()]
+    splits = []
+    for path in folders:
+        is_training = SPLIT_FOLDER.fullmatch(path.name) and split_of(path.name) == "train"
+        splits.append(("train" if is_training and root / "train" not in folders else path.name, path))
+    if len(training := [path.name for name, path in splits if name == "train"]) > 1:
+        raise InputError(f"{root} has several folders for training: {', '.join(training)}. Join them in train/.")
+    return splits if training or any(split_of(name) != "train" for name, _ in splits) else [("train", root)]
+
+
+def _read_folder(folder: Path) -> LabelledGraphs:
+    paths = sorted(without_outputs(folder, filter(Path.is_file, folder.glob("[!.]*"))))
     if not paths:
         raise InputError(
             f"dataset_name: there are no graph files in {folder}. "
-            "Give rb, er, or a folder with graphs in train/, validation/ and test/."
+            "Give rb, er, or a folder with graphs in it, or in its train/, validation/ and test/."
         )
-    return paths
+    return LabelledGraphs([((path.suffixes, hash_file(str(path))), partial(read_graph, path)) for path in paths])
 
 
 _FIELDS = ("degrees", "neighbours", "labels")

@@ -1,141 +1,108 @@
-"""Edge lists as programs and spreadsheets write them: two node names a row, then anything."""
+"""Edge lists: a table whose header names the two columns of nodes, or else two nodes and a weight a line."""
 
 import csv
-import logging
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
 
 import numpy as np
 
+from scl_hf.data.columns import match_column
+from scl_hf.data.csv_reader import HEADER_LINES, Header, find_header, parse_table
+from scl_hf.data.spelling import clean_name, clean_number, without_zero_fraction
 from scl_hf.errors import InputError
 from scl_hf.tasks.mis.graph import Graph
 
-logger = logging.getLogger(__name__)
-
-_DELIMITERS = "\t;,| "
-_SAMPLE_ROWS = 40
-_MOST_UNNAMED_COLUMNS = 4  # two nodes, a weight and a time
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_COLUMN_NAMES = [
-    ("source", "target"),
-    ("src", "dst"),
-    ("from", "to"),
-    ("fromnodeid", "tonodeid"),
-    ("node1", "node2"),
-    ("nodea", "nodeb"),
-    ("id1", "id2"),
-    ("sourceid", "targetid"),
-    ("fromid", "toid"),
+_SEPARATORS = "\t;,| "
+_COLUMNS = [
+    *(("source", "target"), ("src", "dst"), ("from", "to"), ("u", "v"), ("node1", "node2"), ("node_a", "node_b")),
+    *(("id1", "id2"), ("source_id", "target_id"), ("from_id", "to_id"), ("from_node_id", "to_node_id")),
 ]
+_NUMBER = re.compile(r"[-+\u2212]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _NAME_THEM = "Head the two columns that hold nodes `source` and `target`"
 
 Row = tuple[int, list[str]]
 
 
 def read_edge_list(lines: list[str], path: str) -> Graph:
-    rows = _rows(lines, path)
-    sample = list(islice(rows, _SAMPLE_ROWS))
-    if not sample:
-        raise InputError(f"{path} has no edges. Write two node names a line.")
-    skipped, columns = _header(sample, path)
-    header = sample[skipped - 1][1] if skipped else None
+    # Python prints an edge in brackets, and networkx its attributes after it.
+    lines = [re.sub(r"^\(([^()]*)\),?$|^[#%](\s.*)?$", r"\1", line.partition(" {")[0].strip(" ")) for line in lines]
+    header = find_header([re.sub("^[#%].*", "", line) for line in lines[:HEADER_LINES]], _COLUMNS, _SEPARATORS)
     position: dict[str, int] = {}
-    ends = []
-    for number, cells in chain(sample[skipped:], rows):
-        if cells == header:
-            continue
-        if not all(column < len(cells) and cells[column] for column in columns):
-            raise InputError(
-                f"{path}, line {number}: an edge needs two nodes, but this has {' '.join(cells)!r:.60}. Begin a "
-                "comment with #, write a lone node as a loop (`a a`), or name the file's format with --format."
-            )
-        if header is None and len(cells) > 2 and not _weighted_edge(cells):
-            raise InputError(
-                f"{path}, line {number}: {' '.join(cells)!r:.60} is more than two nodes and a weight. {_NAME_THEM}, "
-                "or name the file's format with --format."
-            )
-        ends += [position.setdefault(cells[column], len(position)) for column in columns]
+    rows = _below_header(lines, header, path) if header.found == 1 else _without_header(lines, path)
+    ends = [position.setdefault(node, len(position)) for _, cells in rows for node in cells[:2]]
     if not position:
-        raise InputError(f"{path} has a header and no edges.")
-    if header is None and len(sample) > 2:
-        _refuse_doubtful_start(sample, ends, path)
-    _refuse_two_spellings(list(position), path)
+        raise InputError(f"{path} has no edges. Write two node names a line.")
+    for name in position:
+        if name != (whole := without_zero_fraction(clean_number(name))) and whole in position:
+            raise InputError(f"{path} has both {whole} and {name} as nodes. Spell each node in one way.")
     return Graph.from_edges(list(position), np.array(ends).reshape(-1, 2))
 
 
-def _rows(lines: list[str], path: str) -> Iterator[Row]:
-    """The cells of each row that is not empty, a comment or a spreadsheet's `sep=` line."""
-    texts = [
-        (number, re.sub(r"^\s*\((.*)\),?\s*$", r"\1", line.partition(" {")[0]))  # as Python and networkx print them
-        for number, line in enumerate(lines, 1)
-        if line.strip(_DELIMITERS + '"') and not line.lstrip().startswith(("# ", "%", "sep="))
-    ]
-    uncommented = (text for _, text in texts if not text.lstrip().startswith("#"))
-    sample, headed = [re.sub('"[^"]*"', "_", text).strip() for text in islice(uncommented, _SAMPLE_ROWS)], False
-    delimiter = next((mark for mark in _DELIMITERS if 2 * sum(mark in text for text in sample) > len(sample)), " ")
-    for number, text in texts:
-        if text.lstrip().startswith("#") and not (headed and delimiter in text):  # below a header, #tag is a name
-            continue
-        spaced = delimiter == " " or (delimiter == "\t" and "\t" not in text)
-        try:
-            words = " ".join(text.split()) if spaced else text
-            (row,) = csv.reader([words], delimiter=" " if spaced else delimiter, skipinitialspace=True)
-        except csv.Error as error:
-            raise InputError(f"{path}, line {number}: {error}. Write two node names a line.") from None
-        cells = [cell.strip() for cell in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        if spaced and cells[1:] and _NUMBER.fullmatch(cells[0]) is None and not all(map(_NUMBER.fullmatch, cells[2:])):
-            cells = cells if _named_columns(cells) else [text.strip()]  # a sentence, or names with spaces
-        if cells:
-            headed = headed or bool(_named_columns(cells))
-            yield number, cells
-
-
-def _weighted_edge(cells: list[str]) -> bool:
-    first, second, *rest = (bool(_NUMBER.fullmatch(cell)) for cell in cells)
-    return len(cells) <= _MOST_UNNAMED_COLUMNS and all(rest) and (second or not first)  # not `1 -> 2`
-
-
-def _named_columns(cells: list[str]) -> tuple[int, int] | None:
-    names = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-    return next(((names.index(u), names.index(v)) for u, v in _COLUMN_NAMES if u in names and v in names), None)
-
-
-def _header(sample: list[Row], path: str) -> tuple[int, tuple[int, int]]:
-    """How many rows come before the edges, and which columns hold the nodes."""
-    for index, (_, cells) in enumerate(sample):
-        if columns := _named_columns(cells):
-            return index + 1, columns
-    numeric = [len(cells) > 1 and all(map(_NUMBER.fullmatch, cells[:2])) for _, cells in sample]
-    first = numeric.index(True) if any(numeric) else 0
-    if not all(numeric[first:]) or any(_NUMBER.fullmatch(cell) for _, cells in sample[:first] for cell in cells[:2]):
-        return 0, (0, 1)
-    if first and len(sample[first - 1][1]) == len(sample[first][1]) > 2:
-        names = [cell.lower() for cell in sample[first - 1][1]]
-        if "u" in names and "v" in names:
-            return first, (names.index("u"), names.index("v"))
-        raise InputError(f"{path}, line {sample[first - 1][0]}: these names do not tell the columns. {_NAME_THEM}.")
-    if first:
-        logger.warning("%s: the words above line %d are taken for a heading, not for nodes.", path, sample[first][0])
-    return first, (0, 1)
-
-
-def _refuse_doubtful_start(sample: list[Row], ends: list[int], path: str) -> None:
-    (number, first), *rest = sample
-    counts = len(first) == 2 and all(len(cells) > 2 for _, cells in rest)
-    heading = not any(map(_NUMBER.fullmatch, first)) and min(ends[2:]) > max(ends[:2])  # names that never return
-    if counts or heading:
+def _below_header(lines: list[str], header: Header, path: str) -> list[Row]:
+    names = _cells(lines[header.number - 1], header.separator)
+    pairs = ([match_column(names, [name], path) or "" for name in pair] for pair in _COLUMNS)
+    columns, rows = next(filter(all, pairs)), []
+    table = (f"{line}\n" if number >= header.number else "\n" for number, line in enumerate(lines, 1))
+    for number, row in parse_table(table, path, _COLUMNS, header.separator):
+        rows.append((number, [clean_name(row[column]) for column in columns]))
+        if not all(rows[-1][1]):
+            raise InputError(f"{path}, line {number}: an edge needs two nodes. Write a lone node as a loop, `a a`.")
+    above = (_cells(line, header.separator) for line in lines[: header.number - 1])
+    if twice := set(columns) & {name for cells in (*above, *(cells for _, cells in rows)) for name in cells}:
         raise InputError(
-            f"{path}, line {number}: {' '.join(first)!r:.60} may be a heading or an edge. "
-            f"{_NAME_THEM}, in its place or above it."
+            f"{path}, line {header.number} may be a header or an edge, since {min(twice)!r} is a node too. "
+            "Begin the file with a header whose names are no nodes, such as `source_id` and `target_id`."
         )
+    return rows
 
 
-def _refuse_two_spellings(names: list[str], path: str) -> None:
-    """A table's column of floats makes 7.0 of 7."""
-    known = set(names)
-    for name in names:
-        if (whole := re.fullmatch(r"(\d+)[.,]0+", name)) and whole[1] in known:
-            raise InputError(f"{path} has both {whole[1]} and {name} as nodes. Spell each node in one way.")
+def _without_header(lines: list[str], path: str) -> list[Row]:
+    sample = [line for line in lines[: 10 * HEADER_LINES] if line[:1] not in "#%"] or lines[-HEADER_LINES:]
+    separator = max(_SEPARATORS, key=lambda mark: sum(_is_edge(_cells(line, mark)) for line in sample))
+    rows = [(number, cells) for number, line in enumerate(lines, 1) if (cells := _cells(line, separator))]
+    marked = [(number, cells) for number, cells in rows if lines[number - 1][0] in "#%" and _is_edge(cells)]
+    rows = [(number, cells) for number, cells in rows if lines[number - 1][0] not in "#%"]
+    numbered = all(_NUMBER.fullmatch(cell) for _, cells in rows[1:] for cell in cells[:2])
+    if numbered and rows[1:] and len(rows[0][1]) <= 2 and not any(map(_NUMBER.fullmatch, rows[0][1])):
+        del rows[0]  # words above nothing but numbers
+    for number, cells in rows:
+        if not _is_edge(cells):
+            raise InputError(
+                f"{path}, line {number}: an edge needs two nodes and perhaps a weight, but this is "
+                f"{lines[number - 1]!r:.60}. {_NAME_THEM}, begin a comment with #, or name the format with --format."
+            )
+    if marked and not (numbered and rows and _NUMBER.fullmatch(rows[0][1][0])):
+        raise InputError(f"{path}, line {marked[0][0]} may be a comment or an edge. {_NAME_THEM}.")
+    if rows[1:] and _may_be_heading(rows[0][1], [cells for _, cells in rows[1:]]):
+        raise InputError(
+            f"{path}, line {rows[0][0]}: {lines[rows[0][0] - 1]!r:.60} may be a heading, counts or an edge. "
+            f"{_NAME_THEM}: above this line if it is an edge, else in its place."
+        )
+    return rows
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    text = " ".join(line.split()) if separator == " " else line.rstrip(separator)
+    try:
+        return [clean_name(cell) for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:
+        return [line]
+
+
+def _is_edge(cells: list[str]) -> bool:
+    """Two nodes, then perhaps a weight and a time. `1 2` is no node's name, and neither is `->`."""
+    nodes = [name for name in cells[:2] if name.isalnum() or not re.fullmatch(r"[-=<>]*|[\d.]+[\s;|][\d\s.;|]*", name)]
+    return len(nodes) == 2 and len(cells) <= 4 and all(map(_NUMBER.fullmatch, cells[2:]))
+
+
+def _may_be_heading(first: list[str], edges: list[list[str]]) -> bool:
+    nodes = {name for cells in edges for name in cells[:2]}
+    if first[0].isdecimal() and first[1].isdecimal():
+        counts = {len(edges), len(edges) / 2}  # each edge once, or in both directions
+        u, v = float(first[0]), float(first[1])
+        if (u >= len(nodes) and v in counts) or (v >= len(nodes) > 2 and u in counts - {1}):
+            return True
+    # pandas heads unnamed columns with their numbers.
+    unlike_nodes = (first[:2] == ["0", "1"] and "2" not in nodes) or not any(map(_NUMBER.fullmatch, first))
+    return len(edges) > 1 and (
+        (unlike_nodes and nodes.isdisjoint(first[:2])) or all(len(cells) != len(first) for cells in edges)
+    )

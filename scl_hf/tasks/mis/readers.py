@@ -11,6 +11,7 @@ from scl_hf.errors import InputError
 from scl_hf.tasks.mis.edge_lists import read_edge_list
 from scl_hf.tasks.mis.graph import MAX_NODES, Graph
 
+MAX_LONE_NODES = 100_000
 _SUFFIXES = {
     **dict.fromkeys([".clq", ".col", ".dimacs", ".gph", ".mis"], "dimacs"),
     **dict.fromkeys([".graph", ".metis"], "metis"),
@@ -58,9 +59,14 @@ def _integers(words: list[str], path: str, number: int) -> list[int]:
         ) from None
 
 
-def _node_count(count: int, path: str, number: int) -> int:
+def _node_count(count: int, lines: list[str], path: str, number: int) -> int:
     if not 1 <= count <= MAX_NODES:
         raise InputError(f"{path}, line {number}: a graph must have from 1 to {MAX_NODES:,} nodes, not {count:,}.")
+    if count > 2 * len(lines) + MAX_LONE_NODES:  # else a header alone could ask for gigabytes
+        raise InputError(
+            f"{path}, line {number}: the header announces {count:,} nodes, of which more than {MAX_LONE_NODES:,} "
+            "have no edge. Correct it, or write the edges alone as an edge list."
+        )
     return count
 
 
@@ -94,7 +100,7 @@ def _read_dimacs(lines: list[str], path: str) -> Graph:
     if start is None:
         raise InputError(f"{path} has no line `p edge NODES EDGES`. Add it, or name the file's format with --format.")
     count, declared = map(int, lines[start - 1].split()[2:])
-    count, ends = _node_count(count, path, start), []
+    count, ends = _node_count(count, lines, path, start), []
     for number, words in _rows(lines, "cn%#", start):  # n gives a node's weight
         ends += _edge(words[words[0].lower() in ("e", "a") :], count, path, number)
     graph = _numbered(count, ends)
@@ -114,7 +120,7 @@ def _read_matrix_market(lines: list[str], path: str) -> Graph:
             f"{path}, line {number}: the size line of a square matrix, `NODES NODES EDGES`, must come first. "
             "For a file without one, pass --format edgelist."
         )
-    count = _node_count(size[0], path, number)
+    count = _node_count(size[0], lines, path, number)
     ends = [node for number, words in rows for node in _edge(words, count, path, number)]
     if len(ends) != 2 * size[2]:
         raise _miscounted(path, size[2], len(ends) // 2)
@@ -126,7 +132,7 @@ def _read_metis(lines: list[str], path: str) -> Graph:
     header = _integers(words, path, start)
     if not 2 <= len(header) <= 4 or not re.fullmatch("[01]{0,3}", "".join(words[2:3])):
         raise InputError(f"{path}, line {start}: METIS begins with `NODES EDGES [FMT [NCON]]`. Or pass --format.")
-    count = _node_count(header[0], path, start)
+    count = _node_count(header[0], lines, path, start)
     sizes, node_weights, edge_weights = map(int, "".join(words[2:3]).zfill(3))
     skipped = sizes + node_weights * (header[3] if len(header) == 4 else 1)
 

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
-from scl_hf.data.locations import Location, find_splits
-from scl_hf.data.named_splits import SPLITS, NamedSplits, SplitOptions
+from scl_hf.data.named_splits import NamedSplits, SplitOptions
 from scl_hf.data.options import option
 from scl_hf.data.sources import Source
+from scl_hf.data.split_names import SPLITS
 from scl_hf.errors import InputError
 from scl_hf.tasks.nbody.simulator import benchmark
 from scl_hf.tasks.nbody.systems import MAX_PARTICLES, Systems
-from scl_hf.tasks.nbody.tables import read_particles
+from scl_hf.tasks.nbody.tables import particle_splits, read_particles
 
 BENCHMARK = "charged"
 COUNTS = {"train": 3000, "validation": 2000, "test": 2000}
@@ -40,13 +39,12 @@ def load_systems(options: ParticleOptions, *names: str, limit: int | None = None
         return Systems.of(benchmark(split, getattr(options, f"{split}_systems") or COUNTS[split], options.particles))
 
     def read(sources: Callable[[], list[Source]]) -> Systems:
-        return read_particles(chain.from_iterable(sources()), targets=True).systems
+        return read_particles(sources(), targets=True).systems
 
     def opener(name: str, config: str | None) -> dict[str, Callable[[], Systems]]:
         if name == BENCHMARK:
             return {split: partial(simulated, split) for split in SPLITS}
-        splits = find_splits(Location(path=name, name=config), streaming=False)
-        return {split: partial(read, sources) for split, sources in splits.items()}
+        return {split: partial(read, sources) for split, sources in particle_splits(name, config).items()}
 
     found = NamedSplits(options, opener)
     counts = ([getattr(options, f"{name}_systems"), limit] for name in names)

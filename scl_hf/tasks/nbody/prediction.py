@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from scl_hf.data.locations import Location, find_splits
 from scl_hf.data.options import option
 from scl_hf.data.outputs import Predictions
 from scl_hf.errors import InputError
 from scl_hf.tasks.nbody.model import SCLForNBody
 from scl_hf.tasks.nbody.systems import Systems, largest_batch
-from scl_hf.tasks.nbody.tables import read_particles, write_positions
+from scl_hf.tasks.nbody.tables import particle_splits, read_particles, write_positions
 from scl_hf.training.task import PredictionOptions, Predictor
 
 
@@ -32,9 +30,9 @@ class NBodyPredictor(Predictor):
     ) -> Iterator[str]:
         tables = []
         for name in inputs:
-            sources = [source for split in find_splits(Location(path=name), False).values() for source in split()]
+            sources = [source for split in particle_splits(name).values() for source in split()]
             try:
-                tables.append(read_particles(chain.from_iterable(sources), targets=None))
+                tables.append(read_particles(sources, targets=None))
             except InputError as error:
                 raise InputError(str(error) if name in str(error) else f"{name}: {error}") from None
         paths = output_dir.paths(inputs, [".predicted.csv", ".predicted.png"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from scl_hf.data.cache import kept
-from scl_hf.data.named_splits import SPLITS
+from scl_hf.data.split_names import SPLITS
 
 FORMAT_VERSION = 1  # of the cache; it also changes with the physics
 TIME_STEP, MAX_FORCE, SPEED = 0.001, 100.0, 0.5

@@ -3,20 +3,24 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from scl_hf.data.columns import find_column, match_column, value_in
+from scl_hf.data.locations import Location, Splits, find_splits
+from scl_hf.data.numbers import read_numbers
 from scl_hf.data.outputs import write_csv
-from scl_hf.data.sources import Row
+from scl_hf.data.sources import Row, Source
+from scl_hf.data.spelling import check_spellings, clean_name
 from scl_hf.errors import InputError
 from scl_hf.tasks.nbody.systems import MAX_PARTICLES, Systems
 
 INPUTS = ("x", "y", "z", "vx", "vy", "vz", "charge")
 TARGETS = ("target_x", "target_y", "target_z")
-LARGEST = 1e30
+SYSTEM = ("system", "system_id")
+_SUMMARY = re.compile(r"\b((sub)?totals?|sum|mean|average)\b", re.IGNORECASE)
 
 
 class Table(NamedTuple):
@@ -25,64 +29,64 @@ class Table(NamedTuple):
     order: np.ndarray  # the row of each particle of `systems`
 
 
-@cache
-def _plain(column: str) -> str:
-    return re.sub(r"[\W_]", "", column.lower())
+def particle_splits(name: str, config: str | None = None) -> Splits:
+    return find_splits(Location(path=name, name=config), False, [INPUTS])
 
 
-_KNOWN = set(map(_plain, INPUTS + TARGETS))
-
-
-def read_particles(rows: Iterable[Row], *, targets: bool | None) -> Table:
+def read_particles(sources: Iterable[Source], *, targets: bool | None) -> Table:
     """Without a `system` column, a file is one system. With `targets=None`, they are read if the first row has them."""
-    members, names, numbers = defaultdict[tuple[str, str], list[int]](list), list[str](), []
-    marks, others = dict[str, str](), defaultdict[tuple[str, str], list[str]](list)
-    for row in rows:
-        cells = {_plain(column): value for column, value in row.values.items()}
+    names, tables, groups = list[str](), list[np.ndarray](), list[list[int]]()
+    for source in sources:
+        if not (rows := list(source)):
+            raise InputError(f"{source.name} has no particles. Write a row for each, under {', '.join(INPUTS)}.")
         if targets is None:
-            targets = all(cells.get(_plain(column)) not in (None, "") for column in TARGETS)
-        numbers.append([_number(cells, column, row, marks) for column in INPUTS + TARGETS * targets])
-        name = cells.get("system", cells.get("systemid", Path(row.source).stem))
-        if not cells.keys() & {"system", "systemid"}:
-            for column in cells.keys() - _KNOWN:
-                others[row.source, column].append(str(cells[column]))
-        if name is None or not (name := str(name).strip()):
-            raise InputError(f"{row.place}: system is empty. Name the system in every row.")
-        group = members[row.source, name]
-        if len(group) == MAX_PARTICLES:
-            raise InputError(
-                f"{row.place}: a system may have at most {MAX_PARTICLES:,} particles. "
-                "If these are several systems, tell them apart in a column named system."
-            )
-        group.append(len(names))
-        names.append(name)
-    if not numbers:
-        raise InputError(f"There are no particles. Write a row for each, under the columns {', '.join(INPUTS)}.")
-    for (source, column), values in others.items():
-        if 1 < len(set(values)) < len(values):
-            raise InputError(
-                f"{source}: the column {column} may tell systems apart. Name it system, or add one that is."
-            )
-    table = np.array(numbers)
-    return Table(Systems.of([table[group] for group in members.values()]), names, np.concatenate([*members.values()]))
+            targets = all(value_in(rows[0].values, [name], rows[0].place) not in (None, "") for name in TARGETS)
+        columns = INPUTS + TARGETS * targets
+        named = any(match_column(row.values, SYSTEM, row.place) for row in rows)
+        tables.append(read_numbers(rows, columns, semicolons=source.separator() == ";"))
+        members = defaultdict[str, list[int]](list)
+        for index, row in enumerate(rows):
+            name = _system(row) if named else Path(source.name).stem
+            members[name].append(index)
+            if len(members[name]) > MAX_PARTICLES:
+                raise InputError(
+                    f"{row.place}: a system may have at most {MAX_PARTICLES:,} particles. "
+                    "If these are several systems, tell them apart in a column named system."
+                )
+        check_spellings(members, f"{source.name}: the systems")
+        for group in members.values():
+            if len(group) == 1 or not named:
+                _refuse_summary(rows[group[-1]], tables[-1][: group[-1] + 1])
+        if not named:
+            _refuse_other_grouping(rows)
+        system_of = {index: name for name, group in members.items() for index in group}
+        groups += [[len(names) + index for index in group] for group in members.values()]
+        names += [system_of[index] for index in range(len(rows))]
+    table = np.concatenate(tables)
+    return Table(Systems.of([table[group] for group in groups]), names, np.concatenate(groups))
 
 
-def _number(cells: dict[str, Any], column: str, row: Row, marks: dict[str, str]) -> float:
-    """`marks` remembers each file's decimal mark: beside 0.5, 1,234 may be a thousand."""
-    if _plain(column) not in cells:
-        raise InputError(f"{row.place}: there is no column {column}, only {', '.join(row.values):.200}. Add it.")
-    value = cells[_plain(column)]
-    if isinstance(value, str) and (mark := re.search("[.,]", value)):
-        if marks.setdefault(row.source, mark[0]) != mark[0]:
-            raise InputError(f"{row.place}: {column} is {value!r:.40}, but other numbers have another decimal mark.")
-        value = value.replace(",", ".")
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = np.nan
-    if not abs(number) < LARGEST:
-        raise InputError(f"{row.place}: {column} is {value!r:.40}, but must be a number below {LARGEST:g} in size.")
-    return number
+def _system(row: Row) -> str:
+    name = row.values[find_column(row.values, SYSTEM, row.place)]
+    if name is None or not clean_name(name):
+        raise InputError(f"{row.place}: system is empty. Name the system in every row.")
+    return clean_name(name)
+
+
+def _refuse_summary(row: Row, numbers: np.ndarray) -> None:
+    """`numbers` end with the row's own."""
+    sums = len(numbers) > 3 and numbers[-1].any() and np.allclose(numbers[:-1].sum(0), numbers[-1], 1e-3)
+    if len(numbers) > 1 and (sums or any(_SUMMARY.search(str(value)) for value in row.values.values())):
+        raise InputError(f"{row.place} looks like a total of other rows, and not like a particle. Remove it.")
+
+
+def _refuse_other_grouping(rows: list[Row]) -> None:
+    known = {match_column(rows[0].values, [name], rows[0].place) for name in INPUTS + TARGETS}
+    for column in (column for column in rows[0].values if column not in known):
+        if 1 < len({str(row.values.get(column)) for row in rows}) < len(rows):
+            raise InputError(
+                f"{rows[0].source}: the column {column} may tell systems apart. Name it system, or add one that is."
+            )
 
 
 def write_positions(path: Path, table: Table, positions: np.ndarray) -> None:

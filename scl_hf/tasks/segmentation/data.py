@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 from scl_hf.data.csv_reader import read_csv
@@ -43,7 +43,7 @@ def _splits(name: str, config: str | None) -> dict[str, Callable[[], Pairs]]:
 
     if is_image_folder(name):
         return {split: partial(of_files, rows) for split, rows in folder_pairs(Path(name).expanduser()).items()}
-    splits = find_splits(Location(path=name, name=config), streaming=False)
+    splits = find_splits(Location(path=name, name=config), False, list(product(IMAGE_COLUMNS, MASK_COLUMNS)))
     return {split: partial(of_table, sources) for split, sources in splits.items()}
 
 
@@ -101,7 +101,7 @@ def listed_classes(name: str) -> dict[int, str]:
             return {}
         if path.name == NAMED_CLASSES:
             return {int(value): str(name) for value, name in json.loads(path.read_bytes()).items()}
-        rows = (row for _, row in read_csv(str(path), "\t"))
+        rows = (row for _, row in read_csv(str(path), [("Idx", "Name")]))
         return {0: "unlabelled"} | {int(row["Idx"]): row["Name"].split(",")[0] for row in rows}
     except (ValueError, AttributeError, KeyError) as error:
         raise InputError(f"{path} must give each mask value a name ({error}). Correct or remove it.") from None

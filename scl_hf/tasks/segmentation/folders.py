@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from scl_hf.data.images import image_files
-from scl_hf.data.locations import SPLIT_FOLDER, split_of
+from scl_hf.data.split_names import SPLIT_FOLDER, split_of
 from scl_hf.errors import InputError
 
 _MASK_FOLDER = re.compile(

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from transformers import AutoModel, AutoModelForSemanticSegmentation
 
 from scl_hf.core import CategoricalNoise, Hint
-from scl_hf.data.images import ImageSource, open_photo
+from scl_hf.data.images import ImageSource, full_size, open_photo
 from scl_hf.tasks.segmentation.config import MULTIPLE, SegmentationConfig
 from scl_hf.tasks.segmentation.decoder import Decoder, c1
 from scl_hf.tasks.segmentation.encoder import Encoder, resized, timm_network
@@ -140,12 +141,14 @@ class SCLForSemanticSegmentation(SCLModel):
         self, image: ImageSource, denoising_steps: int | None = None, *, last: bool = False
     ) -> Iterator[np.ndarray]:
         """As `segment`, after every step."""
-        pixels = torch.from_numpy(np.array(open_photo(image))).permute(2, 0, 1)[None].to(self.device)
+        image = open_photo(image)
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].to(self.device)
         with self.predicting():
             steps = list(self.predict_steps(self.encode(pixels), denoising_steps or self.config.denoising_steps))
         values = np.array(list(self.config.classes), np.min_scalar_type(max(self.config.classes)))
         for prediction in steps[-1:] if last else steps:
-            yield values[class_map(prediction.logits[0], pixels.shape[-2:]).cpu().numpy()]
+            mask = values[class_map(prediction.logits[0], pixels.shape[-2:]).cpu().numpy()]
+            yield np.array(Image.fromarray(mask).resize(full_size(image), Image.Resampling.NEAREST))
 
     def segment(self, image: ImageSource, denoising_steps: int | None = None) -> np.ndarray:
         """The mask of a path or a PIL image: [height, width], with the values of `config.classes`."""

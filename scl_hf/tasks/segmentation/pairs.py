@@ -1,5 +1,6 @@
 """Photos with their masks: opening them, and checking them all before training."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,24 +9,37 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+import torch
+from PIL import Image
 from torch.utils.data import Subset
 
+from scl_hf.data.columns import find_column
 from scl_hf.data.hashing import hash_bytes
-from scl_hf.data.image_tables import IMAGE_COLUMNS, find_column
-from scl_hf.data.images import ImageSource, name_of, open_photo, opened
+from scl_hf.data.image_tables import IMAGE_COLUMNS
+from scl_hf.data.images import LARGE, ImageSource, full_size, name_of, open_photo, opened, upright
 from scl_hf.errors import InputError
 from scl_hf.tasks.segmentation.config import LARGEST_VALUE
 
 MASK_COLUMNS = ("annotation", "mask", "label", "labels", "segmentation", "segmentation_mask", "label_map")
 
 
+def _lossy_format(image: Image.Image) -> str | None:
+    if image.format == "WEBP" and (file := getattr(image, "fp", None)):
+        file.seek(0)
+        return None if b"VP8L" in file.read() else "a lossy WebP"  # the name of the lossless chunk
+    if image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression")):
+        return "a JPEG"
+    return "an AVIF" if image.format == "AVIF" else None
+
+
 def open_mask(source: ImageSource, name: str) -> np.ndarray:
     """The value of each pixel. That of a palette image is its index, not its colour."""
     with opened(source, name) as stored:
-        if stored.format == "JPEG":
-            raise InputError(f"{name} is a JPEG, whose compression changes class values. Save masks as PNG.")
-        image = ImageOps.exif_transpose(stored)
+        if stored.width * stored.height > LARGE:
+            raise InputError(f"{name} has more than {LARGE:,} pixels. Cut it and its image into tiles, or shrink them.")
+        if lossy := _lossy_format(stored):
+            raise InputError(f"{name} is {lossy}, whose compression changes class values. Save masks as PNG.")
+        image = upright(stored, in_place=stored is not source)
         values = np.asarray(image)
     if values.ndim == 3:
         if image.mode not in ("LA", "PA") and np.ptp(values[..., :3], axis=2).any():
@@ -67,26 +81,27 @@ class Pairs:
         row = self.rows[index]
         place = row.get("place") or f"Row {index + 1}"
         image, mask = (row.get(column) for column in (self.image_column, self.mask_column))
-        photo = open_photo(image, name_of(image, f"{place}: the image"))
         values = open_mask(mask, name := name_of(mask, f"{place}: the mask"))
-        if values.shape[::-1] != photo.size:
-            turned = " The photo counts as its EXIF tag turns it." if values.shape == photo.size else ""
+        photo = open_photo(image, name_of(image, f"{place}: the image"))
+        width, height = full_size(photo)
+        if values.shape != (height, width):
+            turned = " The photo counts as its EXIF tag turns it." if values.shape == (width, height) else ""
             raise InputError(
-                f"{name} is {values.shape[1]} × {values.shape[0]} pixels, and its image {photo.width} × "
-                f"{photo.height}.{turned} Make them match."
+                f"{name} is {values.shape[1]} × {values.shape[0]} pixels, and its image {width} × "
+                f"{height}.{turned} Make them match."
             )
         return photo, values, name
 
     def _facts(self, index: int) -> Facts:
         photo, values, name = self.open(index)
-        counts = np.bincount(values.ravel())
+        counts = torch.from_numpy(values.ravel()).bincount().numpy()  # NumPy's would first widen every value
         pixels = {int(value): int(counts[value]) for value in np.flatnonzero(counts)}
         return Facts(name, photo.size, pixels, hash_bytes([photo.tobytes(), values.tobytes()]))
 
     @cached_property
     def facts(self) -> list[Facts]:
         """Decodes every pair once, so this is the check."""
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             return list(pool.map(self._facts, range(len(self))))
 
     def pixels(self) -> Counter[int]:
@@ -110,4 +125,7 @@ def as_pairs(dataset: Any) -> Pairs:
         return dataset
     if not (hasattr(dataset, "__len__") and len(dataset) and isinstance(dataset[0], Mapping)):
         raise InputError("Give a list or a data set of known length, with an image and a mask in each row.")
-    return Pairs(dataset, *(find_column(dataset[0], names, "Row 1") for names in (IMAGE_COLUMNS, MASK_COLUMNS)))
+    image, mask = (find_column(dataset[0], names, "Row 1") for names in (IMAGE_COLUMNS, MASK_COLUMNS))
+    if getattr(feature := getattr(dataset, "features", {}).get(mask), "decode", False):
+        dataset = dataset.cast_column(mask, replace(feature, decode=False))  # only its bytes show a lossy WebP
+    return Pairs(dataset, image, mask)

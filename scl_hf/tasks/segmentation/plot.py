@@ -33,8 +33,9 @@ def draw_overlays(
     photo: Image.Image, masks: Mapping[str, np.ndarray], classes: Mapping[int, str], columns: int = 3
 ) -> Figure:
     """A panel for each title and mask, and a legend of the classes that cover the most."""
-    step, colours = -(-max(photo.size) // LARGEST_SIDE), palette(classes)
-    pixels, shown = np.asarray(photo)[::step, ::step], [mask[::step, ::step] for mask in masks.values()]
+    step, colours = -(-max(next(iter(masks.values())).shape) // LARGEST_SIDE), palette(classes)
+    shown = [mask[::step, ::step] for mask in masks.values()]
+    pixels = np.asarray(photo.resize(shown[0].shape[::-1]))
     areas = np.bincount(np.concatenate(shown, axis=None), minlength=len(colours))
     values = sorted((value for value in classes if areas[value]), key=lambda value: -areas[value])[:MOST_LEGEND_ENTRIES]
     columns, rows = min(columns, len(masks)), -(-len(masks) // columns)

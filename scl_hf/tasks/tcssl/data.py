@@ -1,25 +1,33 @@
 """The pictures that a recipe asks for: in class folders or in tables, and with labels hidden for an experiment."""
 
-import unicodedata
+import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from scl_hf.data.image_tables import IMAGE_COLUMNS, is_image_folder, stored_rows
-from scl_hf.data.locations import Location, find_splits, split_of
+from scl_hf.data.locations import Location, find_splits
 from scl_hf.data.named_splits import NamedSplits, SplitOptions
 from scl_hf.data.options import option
 from scl_hf.data.sources import ArrowSource, FileSource, Source
+from scl_hf.data.spelling import check_spellings, clean_name
+from scl_hf.data.split_names import split_of
 from scl_hf.errors import InputError
 from scl_hf.tasks.tcssl.folders import UNLABELLED, folder_labels
 from scl_hf.tasks.tcssl.pictures import LABEL_COLUMNS, Pictures, declared_names
 
+logger = logging.getLogger(__name__)
+
 Splits = dict[str, Callable[[], Pictures]]
+# How R, Python, SQL and spreadsheets write a missing value. In lower case, `none` is often a real class.
+_MISSING = re.compile(r"NA|<NA>|None|NULL|null|\\N|#N/A|#[A-Z/0]+[!?]|-+")
 
 
 @dataclass(kw_only=True)
@@ -55,7 +63,7 @@ class PictureData:
         more += splits[options.dataset_train_split]().where(labelled=False).items
         if options.unlabelled_dataset_name:
             others = self.splits(options.unlabelled_dataset_name, None)
-            more += [item for key in others if split_of(Path(key)) == "train" for item in others[key]().items]
+            more += [item for key in others if split_of(key) == "train" for item in others[key]().items]
         return replace(train, items=train.items + [replace(item, label=None) for item in more])
 
 
@@ -66,12 +74,8 @@ def class_names(pictures: Pictures) -> list[str]:
         raise InputError(
             f"There is only the class {names[0]!r}. Give a folder for each class, or a column named label."
         )
-    spellings: dict[str, str] = {}
-    for name in [] if pictures.class_names else names:
-        # Single letters may well differ in case alone.
-        other = spellings.setdefault(unicodedata.normalize("NFC", name.casefold() if name[1:] else name), name)
-        if other != name:
-            raise InputError(f"The classes {other!r} and {name!r} look like one. Spell it in one way, or rename one.")
+    if not pictures.class_names:  # single letters may well differ in case alone
+        check_spellings((name for name in names if name[1:]), "The classes")
     return names
 
 
@@ -104,7 +108,7 @@ def _splits(name: str, config: str | None, processor: Any) -> Splits:
 
     if is_image_folder(name):
         return {key: cache(partial(of_files, files)) for key, files in folder_labels(Path(name).expanduser()).items()}
-    tables = find_splits(Location(path=name, name=config), streaming=False)
+    tables = find_splits(Location(path=name, name=config), False, list(product(IMAGE_COLUMNS, LABEL_COLUMNS)))
     return {key: cache(partial(of_tables, sources)) for key, sources in tables.items()}
 
 
@@ -117,4 +121,8 @@ def _of_table(source: Source, processor: Any) -> Pictures:
         features = Features.from_arrow_schema(read_schema(source.path))
     rows = stored_rows([source], {"image": IMAGE_COLUMNS}, {"label": LABEL_COLUMNS})
     labels = [None] * len(rows) if UNLABELLED.search(Path(source.name).name) else rows["label"][:]
+    labels = [label and clean_name(label) for label in labels]
+    if missing := {label for label in labels if label and _MISSING.fullmatch(label)}:
+        logger.info("%s: %s counts as no label. Rename it if it is a class.", source.name, ", ".join(sorted(missing)))
+    labels = [None if label in missing else label for label in labels]
     return Pictures.of(rows["image"], labels, rows["place"][:], processor, declared_names(features))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from scl_hf.data.images import image_files
-from scl_hf.data.locations import SPLIT_FOLDER, split_of
+from scl_hf.data.split_names import SPLIT_FOLDER, split_of
 from scl_hf.errors import InputError
 
 UNLABELLED = re.compile(r"(?<![a-z])(unlabell?ed|unsup(ervised)?)(?![a-z])", re.IGNORECASE)
@@ -23,12 +23,10 @@ def folder_labels(root: Path) -> dict[str, dict[Path, str | None]]:
     for path, folders in paths.items():
         split, unlabelled = "train", any(map(UNLABELLED.search, folders))
         if by_split and folders and SPLIT_FOLDER.fullmatch(folders[0]):
-            split = split_of(Path(folders.pop(0)))
+            split = split_of(folders.pop(0))
         elif folders and not unlabelled:
             # Where no folder is a split, `train` may be a vehicle.
-            stray = by_split or any(
-                SPLIT_FOLDER.fullmatch(name) and split_of(Path(name)) != "train" for name in folders
-            )
+            stray = by_split or any(SPLIT_FOLDER.fullmatch(name) and split_of(name) != "train" for name in folders)
             if stray:
                 raise InputError(
                     f"{path.parent} could be a class or a split. Lay pictures out as CLASS/, or as train/CLASS/, "

@@ -1,7 +1,6 @@
 """A set of pictures with their labels, as the trainer reads it."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -11,9 +10,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from scl_hf.data.columns import find_column, value_in
 from scl_hf.data.hashing import hash_bytes, hash_values
-from scl_hf.data.image_tables import IMAGE_COLUMNS, find_column, value_in
+from scl_hf.data.image_tables import IMAGE_COLUMNS
 from scl_hf.data.images import ImageSource, name_of
+from scl_hf.data.spelling import without_zero_fraction
 from scl_hf.errors import InputError
 from scl_hf.tasks.tcssl.pixels import stored_pixels
 from scl_hf.training.model import IGNORE
@@ -23,12 +24,12 @@ NO_LABEL = ("", "-1", "nan", "n/a", "?", "unlabelled", "unlabeled")
 
 
 def declared_names(features: Mapping[str, Any]) -> list[str] | None:
-    return getattr(value_in(features, LABEL_COLUMNS), "names", None)
+    return getattr(value_in(features, LABEL_COLUMNS, "The data set"), "names", None)
 
 
 def _label(value: Any) -> str | int | None:
     if isinstance(value, str):
-        value = re.sub(r"^(-?\d+)\.0$", r"\1", value.strip())  # numbers with gaps are often stored as floats
+        value = without_zero_fraction(value.strip())
     elif value is not None and not math.isnan(value):
         value = int(value)
     return None if value is None or str(value).lower() in NO_LABEL else value
@@ -82,7 +83,7 @@ class Pictures:
         for number, row in enumerate(rows, 1):
             values = row if isinstance(row, Mapping) else {"image": row}
             sources.append(values[find_column(values, IMAGE_COLUMNS, f"Row {number}")])
-            labels.append(value_in(values, LABEL_COLUMNS) if labelled else None)
+            labels.append(value_in(values, LABEL_COLUMNS, f"Row {number}") if labelled else None)
         places = [name_of(source, f"Row {number}") for number, source in enumerate(sources, 1)]
         return cls.of(sources, labels, places, processor, names)
 
@@ -101,9 +102,7 @@ class Pictures:
         )
 
     def fingerprint(self) -> str:
-        return hash_values(
-            [(item.file.parent.name, item.row, None if item.hidden else item.label) for item in self.items]
-        )
+        return hash_values([(item.file.stem, item.row, None if item.hidden else item.label) for item in self.items])
 
 
 class Examples(Dataset[dict[str, Any]]):

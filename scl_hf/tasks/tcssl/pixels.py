@@ -10,11 +10,13 @@ from PIL import Image
 from torch import Tensor
 
 from scl_hf.data.cache import cached
-from scl_hf.data.hashing import hash_bytes, hash_file
+from scl_hf.data.hashing import hash_bytes, hash_file, hash_values
 from scl_hf.data.images import ImageSource, open_photo
 from scl_hf.errors import InputError
 
 CHUNK_PIXELS = 2**24  # decoded at a time
+# A file's name goes into the fingerprint by which a run resumes, and stored runs have this in theirs.
+_SALT = "b48c22c3287d8b546007464f45cb3595"
 
 
 class Scale:
@@ -58,10 +60,11 @@ def _content(source: ImageSource) -> bytes:
 
 def stored_pixels(sources: Sequence[ImageSource], names: Sequence[str], processor: Any) -> Path:
     """A .npy file of [pictures, 3, height, width] bytes. Making it decodes, and so checks, every picture."""
-    scale = Scale(processor)
+    scale, key = Scale(processor), [hash_bytes(map(_content, sources)), len(sources), processor.to_json_string()]
+    file = f"{hash_values(_SALT, key)}.npy"
 
     def build(folder: Path) -> None:
-        stored = np.lib.format.open_memmap(folder / "pixels.npy", "w+", np.uint8, (len(sources), *scale.shape))
+        stored = np.lib.format.open_memmap(folder / file, "w+", np.uint8, (len(sources), *scale.shape))
         photos: list[Image.Image] = []
         for end, (source, name) in enumerate(zip(sources, names, strict=True), 1):
             photos.append(photo := open_photo(source, name))
@@ -75,4 +78,4 @@ def stored_pixels(sources: Sequence[ImageSource], names: Sequence[str], processo
                 stored[end - len(photos) : end], photos = scale.as_bytes(values).numpy(), []
         stored.flush()
 
-    return cached([hash_bytes(map(_content, sources)), len(sources), processor.to_json_string()], build) / "pixels.npy"
+    return cached(key, build) / file

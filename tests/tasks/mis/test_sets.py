@@ -96,6 +96,27 @@ def test_generated_graphs_have_the_benchmarks_sizes():
     assert len(graph.edges()) / math.comb(len(graph), 2) == pytest.approx(0.15, abs=0.003)
 
 
+def write_paths(folder, sizes):
+    folder.mkdir(parents=True, exist_ok=True)
+    for size in sizes:
+        (folder / f"{size}.txt").write_text("".join(f"{node} {node + 1}\n" for node in range(size - 1)))
+
+
+def sizes_in(folder, split, **keys):
+    graphs = load_graphs(GraphOptions(dataset_name=str(folder), **keys), split)
+    return sorted(len(make()) for _, make in graphs.sources)
+
+
+def test_a_folder_of_graphs_follows_the_split_policy_of_every_task(tmp_path):
+    write_paths(tmp_path / "Training", range(3, 13))
+    write_paths(tmp_path / "test", [20])
+    train, held_out = (sizes_in(tmp_path, split, eval_size=2) for split in ("train", "validation"))
+    assert (len(held_out), sorted(train + held_out), sizes_in(tmp_path, "test")) == (2, [*range(3, 13)], [20])
+    assert sizes_in(tmp_path / "Training", "validation", eval_size=2) == held_out
+    write_paths(tmp_path / "dev", [30])
+    assert (sizes_in(tmp_path, "train"), sizes_in(tmp_path, "validation")) == ([*range(3, 13)], [30])
+
+
 def test_splits_share_no_graph_and_are_labelled_once(monkeypatch):
     options = GraphOptions(
         train_graphs=4, validation_graphs=4, test_graphs=4, label_seconds=0.002, reference_seconds=0.002

@@ -82,12 +82,37 @@ def test_a_masks_values_survive_every_mode(seed, mode):
     np.testing.assert_array_equal(open_mask(file.getvalue(), "mask"), values)
 
 
+def test_a_lossless_webp_mask_is_read_and_a_lossy_one_in_a_data_set_is_refused():
+    image, mask = small.scene(0)
+    mask.save(exact := io.BytesIO(), "WEBP", lossless=True)
+    np.testing.assert_array_equal(open_mask(exact.getvalue(), "mask"), mask)
+    mask.save(lossy := io.BytesIO(), "WEBP")
+    features = datasets.Features({"image": datasets.Image(), "mask": datasets.Image()})
+    dataset = datasets.Dataset.from_list([{"image": image, "mask": lossy.getvalue()}], features)
+    with pytest.raises(InputError, match="is a lossy WebP"):
+        as_pairs(dataset).open(0)
+
+
+def test_a_large_image_is_segmented_shrunk_and_its_mask_has_the_full_size(monkeypatch):
+    model = SCLForSemanticSegmentation(
+        SegmentationConfig(encoder="test_resnet", classes={0: "a", 7: "b"}, test_sides=[64])
+    )
+    image = small.scene(0, 64, 96)[0]
+    expected = model.eval().segment(image).repeat(2, 0).repeat(2, 1)
+    monkeypatch.setattr("scl_hf.data.images.LARGE", 10_000)
+    monkeypatch.setattr("scl_hf.data.images.SHRUNK", 64 * 96)
+    np.testing.assert_array_equal(model.segment(image.resize((192, 128), Image.Resampling.NEAREST)), expected)
+
+
 SPOILED = {
     "is a colour mask": lambda path: small.scene(0)[0].save(path),
     r"images.2\.png has no mask": Path.unlink,
     "is 10 × 20 pixels, and its image 64 × 64": lambda path: Image.new("L", (10, 20)).save(path),
     "holds the value 9": lambda path: Image.new("L", (64, 64), 9).save(path),
     "is a JPEG": lambda path: Image.new("L", (64, 64)).save(path, "JPEG"),
+    "is a lossy WebP": lambda path: Image.open(path).save(path, "WEBP"),
+    "is an AVIF": lambda path: Image.open(path).save(path, "AVIF"),
+    "has more than 50,000,000 pixels": lambda path: Image.new("1", (7_100, 7_100)).save(path),
     "cannot be read": lambda path: path.write_bytes(path.read_bytes()[:60]),
 }
 

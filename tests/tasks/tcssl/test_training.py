@@ -5,6 +5,7 @@ from dataclasses import replace
 import datasets
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from transformers import (
     TrainerCallback,
@@ -197,6 +198,29 @@ def test_a_doubtful_class_is_named(tmp_path, name, message):
     (root / "blue").rename(root / name)
     with pytest.raises(InputError, match=message):
         counts(root)
+
+
+def test_what_programs_write_for_a_missing_label_is_no_class(tmp_path):
+    labels = ["scratch", "none"] * 4 + ["NA", "None", "#N/A", "NULL", "<NA>", "#REF!", ""]
+    for number in range(len(labels)):
+        small.swatch(0, number).save(tmp_path / f"{number}.png")
+    lines = ["Defects", "File Name;Label", *(f"{number}.png;{label}" for number, label in enumerate(labels))]
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    names, examples = counts(tmp_path, eval_size=1)
+    assert (names, examples.labelled, examples.unlabelled) == (["none", "scratch"], 7, 7)
+
+
+def test_the_fingerprint_is_the_one_that_stored_runs_resume_by():
+    images = Pictures.of_rows([{"image": Image.new("RGB", (4, 4), "red"), "label": 0}], FixedProcessor())
+    assert images.fingerprint() == "775c8f23b7710b368b833166a133ff90"  # as release 0.2 gives it
+
+
+class FixedProcessor:
+    def __call__(self, images, return_tensors):
+        return PROCESSOR(images, return_tensors=return_tensors)
+
+    def to_json_string(self):
+        return "{}"
 
 
 def table(names, labels):
