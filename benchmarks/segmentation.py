@@ -45,21 +45,21 @@ def step_of(objective: str, folder: Path) -> Callable[[], None]:
 
 def speed(folder: Path) -> None:
     model = SCLForSemanticSegmentation.from_pretrained(folder / "scl-0")
-    photo, *_ = pair_splits(PairOptions(dataset_name=DATA)).load("validation").open(0)
+    image, *_ = pair_splits(PairOptions(dataset_name=DATA)).load("validation").open(0)
     with reusing_memory(torch.device("cpu")):
         control, ours = in_turns({name: step_of(name, folder) for name in ARMS}, REPEATS).values()
-    one, five = in_turns({str(n): partial(model.segment, photo, n) for n in (1, 5)}, REPEATS).values()
+    one, five = in_turns({str(n): partial(model.segment, image, n) for n in (1, 5)}, REPEATS).values()
     print(f"A training step: {ours:.3f} s with SCL, {control:.3f} s without; {ours / control:.2f} times.")
     print(f"A prediction: {five:.3f} s in five steps, {one:.3f} s in one; {five / one:.2f} times.")
 
 
 def draw(runs: dict[str, list[Path]], path: Path) -> None:
-    """Predictions only: CamVid's photos and masks are not ours to ship."""
-    photo, *_ = pair_splits(PairOptions(dataset_name=DATA)).load("test").open(0)
+    """Predictions only: CamVid's images and masks are not ours to ship."""
+    image, *_ = pair_splits(PairOptions(dataset_name=DATA)).load("test").open(0)
     control, model = (SCLForSemanticSegmentation.from_pretrained(runs[name][0]) for name in ARMS)
-    masks = {"supervised": control.segment(photo)}
-    masks |= {"SCL, 1 step": model.segment(photo, 1), "SCL, 5 steps": model.segment(photo, 5)}
-    draw_overlays(Image.new("RGB", photo.size, "white"), masks, model.config.classes).savefig(path, dpi=90)
+    masks = {"supervised": control.segment(image)}
+    masks |= {"SCL, 1 step": model.segment(image, 1), "SCL, 5 steps": model.segment(image, 5)}
+    draw_overlays(Image.new("RGB", image.size, "white"), masks, model.config.classes).savefig(path, dpi=90)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-# Your photos and masks, on a CPU. Needs the vision extra, and --dataset_name with the data.
+# Your images and masks, on a CPU. Needs the vision extra, and --dataset_name with the data.
 task: segmentation
 encoder: resnet18.a1_in1k
 decoder: fpn

@@ -21,7 +21,7 @@ def noisy(colours, random):
 
 
 def scene(seed, height=64, width=64):
-    """A photo whose colours give its classes away, and its mask, with an unlabelled corner."""
+    """An image whose colours give its classes away, and its mask, with an unlabelled corner."""
     random = np.random.default_rng(seed)
     mask = np.asarray(
         Image.fromarray(random.integers(3, size=(3, 3), dtype=np.uint8)).resize((width, height), 0)

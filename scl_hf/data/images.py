@@ -1,4 +1,4 @@
-"""Finding and opening pictures as people have them."""
+"""Finding and opening images as people have them."""
 
 import io
 import math
@@ -26,7 +26,7 @@ _FULL_SIZE = "scl_hf_full_size"
 _FORMAT_NAMES = "JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF or PPM"
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Mapping[str, Any]
-"""A path, a file's bytes, an open picture, or a `datasets` cell with "bytes" or "path"."""
+"""A path, a file's bytes, an open image, or a `datasets` cell with "bytes" or "path"."""
 
 
 def folder_images(folder: Path) -> Iterator[Path]:
@@ -43,7 +43,7 @@ def folder_images(folder: Path) -> Iterator[Path]:
 
 
 def image_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Each named file, and the pictures at any depth of each named folder, sorted, without hidden ones or repeats."""
+    """Each named file, and the images at any depth of each named folder, sorted, without hidden ones or repeats."""
     files: list[Path] = []
     for path in (Path(path).expanduser() for path in paths):
         if not path.exists():
@@ -62,7 +62,7 @@ def image_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 @contextmanager
 def opened(source: ImageSource, name: str | None = None) -> Iterator[Image.Image]:
-    """The picture in its own mode, not yet decoded. A failure inside the block is an `InputError` that names it."""
+    """The image in its own mode, not yet decoded. A failure inside the block is an `InputError` that names it."""
     name = name or name_of(source, "") or "The image"
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path") or b""
@@ -77,7 +77,7 @@ def opened(source: ImageSource, name: str | None = None) -> Iterator[Image.Image
     except InputError:
         raise
     except UnidentifiedImageError:
-        raise InputError(f"{name} is not a {_FORMAT_NAMES} picture. Convert it, or remove it.") from None
+        raise InputError(f"{name} is not a {_FORMAT_NAMES} image. Convert it, or remove it.") from None
     except MemoryError:
         raise InputError(f"{name} does not fit in the memory that is left. Shrink it, or cut it into tiles.") from None
     except Image.DecompressionBombError:
@@ -87,7 +87,7 @@ def opened(source: ImageSource, name: str | None = None) -> Iterator[Image.Image
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
 
-def open_photo(source: ImageSource, name: str | None = None) -> Image.Image:
+def open_image(source: ImageSource, name: str | None = None) -> Image.Image:
     """The image as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent.
 
     One of more than `LARGE` pixels is shrunk, and `full_size` gives the size that it had.
@@ -135,13 +135,13 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((values / 257).round().astype(np.uint8)) if grey else image  # `convert` would clip at 255
 
 
-def check_photos(files: Iterable[Path]) -> None:
+def check_images(files: Iterable[Path]) -> None:
     """Name the first that cannot be read, before anything is written."""
     one_at_a_time = Lock()
 
     def check(path: Path) -> None:
         with opened(path) as image, one_at_a_time if image.width * image.height > SHRUNK else nullcontext():
-            open_photo(path)
+            open_image(path)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(check, files))

@@ -1,4 +1,4 @@
-"""Seeded choices of rows: subsets, mixtures and the held-out set."""
+"""Seeded choices of examples: subsets, mixtures and the held-out set."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,13 +27,13 @@ def subset(rows: Rows, count: int | None, seed: int) -> Rows:
 
 
 def mixed(tables: Sequence[Table], fractions: Sequence[float], seed: int) -> list[Table]:
-    """The largest mixture with these shares in which no row is repeated."""
+    """The largest mixture with these shares in which no example is repeated."""
     scale = min(len(table) / fraction for table, fraction in zip(tables, fractions, strict=True) if fraction)
     return [_sample(table, round(fraction * scale), seed) for table, fraction in zip(tables, fractions, strict=True)]
 
 
 def mark_held_out(hashes: np.ndarray, size: float | None, seed: int) -> np.ndarray:
-    """Mark the rows to hold out. Copies of a row go together, or the model would train on its test."""
+    """Mark the examples to hold out. Copies of an example go together, or the model would train on its test."""
     if size is None:
         wanted = min(int(DEFAULT_SHARE * len(hashes)), DEFAULT_CAP)
     else:
@@ -53,7 +53,7 @@ def mark_held_out(hashes: np.ndarray, size: float | None, seed: int) -> np.ndarr
 
 
 def hold_out(rows: Rows, size: float | None, seed: int) -> tuple[Rows, Table | None]:
-    """Split off `size` rows, or that share. A stream gives them from its first rows."""
+    """Split off `size` examples, or that share. A stream gives them from its first ones."""
     if size == 0:
         return rows, None
     if isinstance(rows, Stream):

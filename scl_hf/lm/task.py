@@ -18,7 +18,7 @@ from scl_hf.lm.arguments import SCLTrainingArguments
 from scl_hf.lm.backbone import is_quantized, name_of, stop_tokens
 from scl_hf.lm.chat import answer
 from scl_hf.lm.config import SCLConfig
-from scl_hf.lm.data import Collator, choose_format, preview, tokenize
+from scl_hf.lm.data import Collator, choose_format, preview, tokenize, wanted_columns
 from scl_hf.lm.evaluation.scorer import BenchmarkScorer
 from scl_hf.lm.loading import HUB_ARGUMENTS, auto_class, checksum
 from scl_hf.lm.model import SCLForCausalLM
@@ -145,7 +145,9 @@ def _open(options: CausalLMOptions, args: SCLTrainingArguments) -> tuple[PreTrai
         config = AutoConfig.from_pretrained(name, **hub)
         auto_class(config.text_config if isinstance(config, SCLConfig) else config, name)  # before the data is read
     tokenizer = AutoTokenizer.from_pretrained(name, **hub)
-    train, held_out = load_splits(options, args.seed_for_data, selecting=args.load_best_model_at_end)
+    train, held_out = load_splits(
+        options, args.seed_for_data, wanted_columns(args), selecting=args.load_best_model_at_end
+    )
     choose_format(tokenizer, train, args)
     return tokenizer, train, held_out
 

@@ -9,7 +9,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from scl_hf.data.image_tables import stored_rows
-from scl_hf.data.images import full_size, image_files, open_photo
+from scl_hf.data.images import full_size, image_files, open_image
 from scl_hf.data.locations import Location, find_splits
 from scl_hf.errors import InputError
 
@@ -43,7 +43,7 @@ def test_every_mode_gives_the_same_rgb(mode):
     image = (
         Image.fromarray(GREYS.astype(np.uint16) * 257) if mode == "16 bits" else Image.fromarray(GREYS).convert(mode)
     )
-    assert np.array_equal(open_photo(encoded(image, "TIFF" if mode == "CMYK" else "PNG")), AS_RGB)
+    assert np.array_equal(open_image(encoded(image, "TIFF" if mode == "CMYK" else "PNG")), AS_RGB)
 
 
 def test_files_that_cannot_be_read_are_named_unless_they_have_been_converted(tmp_path):
@@ -69,22 +69,22 @@ def colour_png(values):
 def test_12_bit_data_in_a_16_bit_file_is_refused_and_not_read_as_nearly_black():
     for content in (encoded(Image.fromarray(GREYS.astype(np.uint16) * 16)), colour_png(AS_RGB.astype(int) * 16)):
         with pytest.raises(InputError, match="as those of 12-bit or raw data do"):
-            open_photo(content)
-    assert np.array_equal(open_photo(colour_png(AS_RGB.astype(int) * 257)), AS_RGB)
+            open_image(content)
+    assert np.array_equal(open_image(colour_png(AS_RGB.astype(int) * 257)), AS_RGB)
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA"])
 def test_a_large_image_is_shrunk_and_remembers_its_size(monkeypatch, mode):
     monkeypatch.setattr("scl_hf.data.images.LARGE", 500)
     monkeypatch.setattr("scl_hf.data.images.SHRUNK", 6)
-    image = open_photo(encoded(Image.fromarray(GREYS.repeat(10, 0).repeat(10, 1)).convert(mode)))
+    image = open_image(encoded(Image.fromarray(GREYS.repeat(10, 0).repeat(10, 1)).convert(mode)))
     assert np.array_equal(image, AS_RGB)
-    assert full_size(image) == full_size(open_photo(image)) == (30, 20)
+    assert full_size(image) == full_size(open_image(image)) == (30, 20)
     assert full_size(image.crop((0, 0, 1, 1))) == (1, 1)
 
 
 def test_what_is_transparent_is_white():
-    assert open_photo(Image.new("RGBA", (1, 1), (9, 9, 9, 0))).getpixel((0, 0)) == (255, 255, 255)
+    assert open_image(Image.new("RGBA", (1, 1), (9, 9, 9, 0))).getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_every_kind_of_source_is_turned_upright(tmp_path):
@@ -94,7 +94,7 @@ def test_every_kind_of_source_is_turned_upright(tmp_path):
     (path := tmp_path / "a.png").write_bytes(content)
     cells = [{"bytes": content, "path": "gone.png"}, {"bytes": None, "path": str(path)}]
     for source in (path, str(path), content, Image.open(io.BytesIO(content)), *cells):
-        assert np.array_equal(open_photo(source), AS_RGB)
+        assert np.array_equal(open_image(source), AS_RGB)
 
 
 @pytest.mark.parametrize(
@@ -109,17 +109,17 @@ def test_every_kind_of_source_is_turned_upright(tmp_path):
 def test_an_unusable_file_is_named(tmp_path, content, message):
     (tmp_path / "a.png").write_bytes(content)
     with pytest.raises(InputError, match=rf"a\.png {message}"):
-        open_photo(tmp_path / "a.png")
+        open_image(tmp_path / "a.png")
 
 
-def test_a_tables_pictures_are_read_by_index_from_bytes_or_paths(tmp_path):
+def test_a_tables_images_are_read_by_index_from_bytes_or_paths(tmp_path):
     contents = [encoded(Image.new("L", (1, 1), value)) for value in range(70)]
     (tmp_path / "last.png").write_bytes(contents.pop())
     cells = [{"bytes": content, "path": None} for content in contents] + [{"bytes": None, "path": "last.png"}]
     parquet.write_table(pyarrow.table({"img": cells}), tmp_path / "rows.parquet")
     sources = find_splits(Location(path=str(tmp_path / "rows.parquet")), streaming=False)["train"]()
     rows = stored_rows(sources, {"img": ["image", "img"]}, {})
-    assert [open_photo(rows[index]["img"]).getpixel((0, 0))[0] for index in (69, 3, 65)] == [69, 3, 65]
+    assert [open_image(rows[index]["img"]).getpixel((0, 0))[0] for index in (69, 3, 65)] == [69, 3, 65]
     assert rows[3]["place"].endswith("rows.parquet, row 4")
     with pytest.raises(InputError, match="row 1 has no column photo, only img"):
         stored_rows(sources, {"img": ["photo"]}, {})

@@ -49,9 +49,9 @@ class SetPredictor(Predictor):
         problems, kind = list(map(problem, inputs)), "clique" if settings.clique else "independent set"
         ending = ".clique" if settings.clique else ".set"
         paths = output_dir.paths(inputs, [f"{ending}.txt", f"{ending}.png"])
-        for (graph, posed), (text, picture) in zip(problems, paths, strict=True):
+        for (graph, posed), (text, drawing) in zip(problems, paths, strict=True):
             chosen = max(model.candidates(posed, settings.denoising_steps, settings.chains), key=np.count_nonzero)
             text.write_text("".join(f"{name}\n" for name in posed.named(chosen)), encoding="utf-8")
             if settings.draw:
-                draw_sets(graph, {kind.capitalize(): chosen}).savefig(picture, dpi=110)
+                draw_sets(graph, {kind.capitalize(): chosen}).savefig(drawing, dpi=110)
             yield f"{text}: a maximal {kind} with {chosen.sum():,} of the {len(graph):,} nodes"

@@ -36,14 +36,14 @@ class NBodyPredictor(Predictor):
             except InputError as error:
                 raise InputError(str(error) if name in str(error) else f"{name}: {error}") from None
         paths = output_dir.paths(inputs, [".predicted.csv", ".predicted.png"])
-        for table, (text, picture) in zip(tables, paths, strict=True):
+        for table, (text, drawing) in zip(tables, paths, strict=True):
             systems = table.systems
             positions = predict_positions(model, systems, settings.denoising_steps)
             write_positions(text, table, positions.numpy())
             if settings.draw:
                 from scl_hf.tasks.nbody.plot import draw_systems
 
-                draw_systems(list(systems), positions.split(systems.sizes.tolist())).savefig(picture, dpi=110)
+                draw_systems(list(systems), positions.split(systems.sizes.tolist())).savefig(drawing, dpi=110)
             yield f"{text}: {len(positions):,} particles in {len(systems):,} system{'s' * (len(systems) > 1)}"
 
 

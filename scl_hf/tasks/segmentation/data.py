@@ -35,14 +35,14 @@ def pair_splits(options: PairOptions) -> NamedSplits[Pairs]:
 
 
 def _splits(name: str, config: str | None) -> dict[str, Callable[[], Pairs]]:
-    def of_files(rows: list[dict[str, str]]) -> Pairs:
-        return Pairs(complete(rows))
+    def of_files(pairs: list[dict[str, str]]) -> Pairs:
+        return Pairs(complete(pairs))
 
     def of_table(sources: Callable[[], list[Source]]) -> Pairs:
         return Pairs(stored_rows(sources(), {"image": IMAGE_COLUMNS, "mask": MASK_COLUMNS}, {}))
 
     if is_image_folder(name):
-        return {split: partial(of_files, rows) for split, rows in folder_pairs(Path(name).expanduser()).items()}
+        return {split: partial(of_files, pairs) for split, pairs in folder_pairs(Path(name).expanduser()).items()}
     splits = find_splits(Location(path=name, name=config), False, list(product(IMAGE_COLUMNS, MASK_COLUMNS)))
     return {split: partial(of_table, sources) for split, sources in splits.items()}
 

@@ -1,4 +1,4 @@
-"""Matching the photos in a folder with their masks."""
+"""Matching the images in a folder with their masks."""
 
 import re
 from collections import defaultdict
@@ -40,6 +40,6 @@ def complete(pairs: list[dict[str, str]]) -> list[dict[str, str]]:
         missing = "mask" if kind == "image" else "image"
         raise InputError(
             f"{path} has no {missing} (files without a partner: {len(lone):,}). "
-            "A photo images/NAME.jpg needs masks/NAME.png."
+            "The file images/NAME.jpg needs masks/NAME.png."
         )
     return pairs

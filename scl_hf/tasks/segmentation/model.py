@@ -13,7 +13,7 @@ from torch.nn.functional import interpolate
 from transformers import AutoModel, AutoModelForSemanticSegmentation
 
 from scl_hf.core import CategoricalNoise, Hint
-from scl_hf.data.images import ImageSource, full_size, open_photo
+from scl_hf.data.images import ImageSource, full_size, open_image
 from scl_hf.tasks.segmentation.config import MULTIPLE, SegmentationConfig
 from scl_hf.tasks.segmentation.decoder import Decoder, c1
 from scl_hf.tasks.segmentation.encoder import Encoder, resized, timm_network
@@ -43,7 +43,7 @@ class Logits(NamedTuple):
 
 
 class SCLForSemanticSegmentation(SCLModel):
-    """`segment` takes a picture. `forward` takes RGB `pixel_values` [images, 3, height, width], as bytes or in [0, 1].
+    """`segment` takes an image. `forward` takes RGB `pixel_values` [images, 3, height, width], as bytes or in [0, 1].
 
     `labels` count the classes from 0 and may have any resolution. `logits` are on the encoder's coarser grid.
     """
@@ -141,7 +141,7 @@ class SCLForSemanticSegmentation(SCLModel):
         self, image: ImageSource, denoising_steps: int | None = None, *, last: bool = False
     ) -> Iterator[np.ndarray]:
         """As `segment`, after every step."""
-        image = open_photo(image)
+        image = open_image(image)
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].to(self.device)
         with self.predicting():
             steps = list(self.predict_steps(self.encode(pixels), denoising_steps or self.config.denoising_steps))

@@ -1,4 +1,4 @@
-"""Photos with their masks: opening them, and checking them all before training."""
+"""Images with their masks: opening them, and checking them all before training."""
 
 import os
 from collections import Counter
@@ -16,7 +16,7 @@ from torch.utils.data import Subset
 from scl_hf.data.columns import find_column
 from scl_hf.data.hashing import hash_bytes
 from scl_hf.data.image_tables import IMAGE_COLUMNS
-from scl_hf.data.images import LARGE, ImageSource, full_size, name_of, open_photo, opened, upright
+from scl_hf.data.images import LARGE, ImageSource, full_size, name_of, open_image, opened, upright
 from scl_hf.errors import InputError
 from scl_hf.tasks.segmentation.config import LARGEST_VALUE
 
@@ -59,17 +59,17 @@ class Facts(NamedTuple):
 
 @dataclass(eq=False)
 class Pairs:
-    """`rows` give a photo and a mask each, and perhaps the `place` to name in a message."""
+    """`examples` give an image and a mask each, and perhaps the `place` to name in a message."""
 
-    rows: Any
+    examples: Any
     image_column: str = "image"
     mask_column: str = "mask"
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.examples)
 
     def subset(self, indices: np.ndarray) -> "Pairs":
-        pairs = replace(self, rows=Subset(self.rows, indices.tolist()))
+        pairs = replace(self, examples=Subset(self.examples, indices.tolist()))
         if "facts" in vars(self):
             pairs.facts = [self.facts[index] for index in indices]
         return pairs
@@ -78,25 +78,25 @@ class Pairs:
         return np.array([facts.hash for facts in self.facts])
 
     def open(self, index: int) -> tuple[Image.Image, np.ndarray, str]:
-        row = self.rows[index]
-        place = row.get("place") or f"Row {index + 1}"
-        image, mask = (row.get(column) for column in (self.image_column, self.mask_column))
+        example = self.examples[index]
+        place = example.get("place") or f"Example {index + 1}"
+        source, mask = (example.get(column) for column in (self.image_column, self.mask_column))
         values = open_mask(mask, name := name_of(mask, f"{place}: the mask"))
-        photo = open_photo(image, name_of(image, f"{place}: the image"))
-        width, height = full_size(photo)
+        image = open_image(source, name_of(source, f"{place}: the image"))
+        width, height = full_size(image)
         if values.shape != (height, width):
-            turned = " The photo counts as its EXIF tag turns it." if values.shape == (width, height) else ""
+            turned = " The image counts as its EXIF tag turns it." if values.shape == (width, height) else ""
             raise InputError(
                 f"{name} is {values.shape[1]} × {values.shape[0]} pixels, and its image {width} × "
                 f"{height}.{turned} Make them match."
             )
-        return photo, values, name
+        return image, values, name
 
     def _facts(self, index: int) -> Facts:
-        photo, values, name = self.open(index)
+        image, values, name = self.open(index)
         counts = torch.from_numpy(values.ravel()).bincount().numpy()  # NumPy's would first widen every value
         pixels = {int(value): int(counts[value]) for value in np.flatnonzero(counts)}
-        return Facts(name, photo.size, pixels, hash_bytes([photo.tobytes(), values.tobytes()]))
+        return Facts(name, image.size, pixels, hash_bytes([image.tobytes(), values.tobytes()]))
 
     @cached_property
     def facts(self) -> list[Facts]:
@@ -124,8 +124,8 @@ def as_pairs(dataset: Any) -> Pairs:
     if isinstance(dataset, Pairs):
         return dataset
     if not (hasattr(dataset, "__len__") and len(dataset) and isinstance(dataset[0], Mapping)):
-        raise InputError("Give a list or a data set of known length, with an image and a mask in each row.")
-    image, mask = (find_column(dataset[0], names, "Row 1") for names in (IMAGE_COLUMNS, MASK_COLUMNS))
+        raise InputError("Give a list or a data set of known length, with an image and a mask in each example.")
+    image, mask = (find_column(dataset[0], names, "Example 1") for names in (IMAGE_COLUMNS, MASK_COLUMNS))
     if getattr(feature := getattr(dataset, "features", {}).get(mask), "decode", False):
         dataset = dataset.cast_column(mask, replace(feature, decode=False))  # only its bytes show a lossy WebP
     return Pairs(dataset, image, mask)

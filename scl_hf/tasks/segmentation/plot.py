@@ -1,4 +1,4 @@
-"""Masks as pictures."""
+"""Masks as images."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
-LARGEST_SIDE = 1600  # of a photo under an overlay
+LARGEST_SIDE = 1600  # of an image under an overlay
 MOST_LEGEND_ENTRIES = 30
 
 
@@ -30,16 +30,16 @@ def mask_image(mask: np.ndarray, classes: Mapping[int, str]) -> Image.Image:
 
 
 def draw_overlays(
-    photo: Image.Image, masks: Mapping[str, np.ndarray], classes: Mapping[int, str], columns: int = 3
+    image: Image.Image, masks: Mapping[str, np.ndarray], classes: Mapping[int, str], columns: int = 3
 ) -> Figure:
     """A panel for each title and mask, and a legend of the classes that cover the most."""
     step, colours = -(-max(next(iter(masks.values())).shape) // LARGEST_SIDE), palette(classes)
     shown = [mask[::step, ::step] for mask in masks.values()]
-    pixels = np.asarray(photo.resize(shown[0].shape[::-1]))
+    pixels = np.asarray(image.resize(shown[0].shape[::-1]))
     areas = np.bincount(np.concatenate(shown, axis=None), minlength=len(colours))
     values = sorted((value for value in classes if areas[value]), key=lambda value: -areas[value])[:MOST_LEGEND_ENTRIES]
     columns, rows = min(columns, len(masks)), -(-len(masks) // columns)
-    width, aspect = max(8, 3.6 * columns), min(2, max(0.25, photo.height / photo.width))
+    width, aspect = max(8, 3.6 * columns), min(2, max(0.25, image.height / image.width))
     figure = Figure((width, rows * (width / columns * aspect + 0.3) + 0.2 + 0.05 * len(values)), layout="constrained")
     for number, (title, mask) in enumerate(zip(masks, shown, strict=True), 1):
         axes = figure.add_subplot(rows, columns, number, title=title)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scl_hf.data.images import check_photos, image_files, open_photo
+from scl_hf.data.images import check_images, image_files, open_image
 from scl_hf.data.options import option
 from scl_hf.data.outputs import Predictions
 from scl_hf.errors import InputError
@@ -31,16 +31,16 @@ class MaskPredictor(Predictor):
         named = {Path(name) for name in inputs}
         files = [path for path in image_files(inputs) if path in named or not path.name.endswith(endings)]
         if not files:
-            raise InputError(f"There are only earlier predictions in {', '.join(inputs)}. Give photos.")
-        check_photos(files)
+            raise InputError(f"There are only earlier predictions in {', '.join(inputs)}. Give images.")
+        check_images(files)
         set_test_sides(model.config, settings.test_sides)
         for path, (mask, overlay, steps) in zip(files, output_dir.paths(files, endings), strict=True):
-            photo = open_photo(path)
-            masks = list(model.segment_steps(photo, settings.denoising_steps, last=not settings.show_steps))
+            image = open_image(path)
+            masks = list(model.segment_steps(image, settings.denoising_steps, last=not settings.show_steps))
             mask_image(masks[-1], classes).save(mask)
-            draw_overlays(photo, {"": masks[-1]}, classes).savefig(overlay, pil_kwargs={"compress_level": 1})
+            draw_overlays(image, {"": masks[-1]}, classes).savefig(overlay, pil_kwargs={"compress_level": 1})
             if settings.show_steps:
-                draw_overlays(photo, {f"step {n}": each for n, each in enumerate(masks, 1)}, classes).savefig(steps)
+                draw_overlays(image, {f"step {n}": each for n, each in enumerate(masks, 1)}, classes).savefig(steps)
             yield str(mask)
 
 

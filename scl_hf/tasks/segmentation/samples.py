@@ -30,8 +30,8 @@ class Samples(Dataset[dict[str, Tensor]]):
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        photo, values, _ = self.pairs.open(index)
-        pixels = torch.from_numpy(np.array(photo)).permute(2, 0, 1)
+        image, values, _ = self.pairs.open(index)
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
         return {"pixel_values": pixels, "labels": torch.from_numpy(self.numbers[values])}
 
 

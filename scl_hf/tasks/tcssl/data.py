@@ -1,4 +1,4 @@
-"""The pictures that a recipe asks for: in class folders or in tables, and with labels hidden for an experiment."""
+"""The images that a recipe asks for: in class folders or in tables, and with labels hidden for an experiment."""
 
 import logging
 import re
@@ -20,41 +20,41 @@ from scl_hf.data.sources import ArrowSource, FileSource, Source
 from scl_hf.data.spelling import check_spellings, clean_name
 from scl_hf.data.split_names import split_of
 from scl_hf.errors import InputError
+from scl_hf.tasks.tcssl.examples import LABEL_COLUMNS, ImageSet, declared_names
 from scl_hf.tasks.tcssl.folders import UNLABELLED, folder_labels
-from scl_hf.tasks.tcssl.pictures import LABEL_COLUMNS, Pictures, declared_names
 
 logger = logging.getLogger(__name__)
 
-Splits = dict[str, Callable[[], Pictures]]
+Splits = dict[str, Callable[[], ImageSet]]
 # How R, Python, SQL and spreadsheets write a missing value. In lower case, `none` is often a real class.
 _MISSING = re.compile(r"NA|<NA>|None|NULL|null|\\N|#N/A|#[A-Z/0]+[!?]|-+")
 
 
 @dataclass(kw_only=True)
-class PictureOptions(SplitOptions):
-    unlabelled_dataset_name: str | None = option(None, "More pictures, whose labels, if any, are not read.")
+class ImageOptions(SplitOptions):
+    unlabelled_dataset_name: str | None = option(None, "More images, whose labels, if any, are not read.")
     labelled_samples: int | None = option(None, "Keep only so many labels, equally many a class, and hide the rest.")
 
 
-class PictureData:
+class ImageData:
     """Opens each split once."""
 
-    def __init__(self, options: PictureOptions, processor: Any) -> None:
+    def __init__(self, options: ImageOptions, processor: Any) -> None:
         self.options, self.splits = options, cache(partial(_splits, processor=processor))
         self.labelled = NamedSplits(options, self._labelled_splits)
 
     def _labelled_splits(self, name: str, config: str | None) -> Splits:
-        def of(key: str, opener: Callable[[], Pictures]) -> Pictures:
-            if not len(pictures := opener().where(labelled=True)):
+        def of(key: str, opener: Callable[[], ImageSet]) -> ImageSet:
+            if not len(images := opener().where(labelled=True)):
                 raise InputError(
-                    f"{name}: no picture of the {key} split has a label. Use a folder a class, or a column named label."
+                    f"{name}: no image of the {key} split has a label. Use a folder a class, or a column named label."
                 )
-            return pictures
+            return images
 
         found = self.splits(name, config).items()
         return {key: partial(of, key, opener) for key, opener in found if not UNLABELLED.search(key)}
 
-    def training(self, seed: int) -> Pictures:
+    def training(self, seed: int) -> ImageSet:
         options, train = self.options, self.labelled.load("train")
         if options.labelled_samples is not None:
             train = _hide(train, options.labelled_samples, seed)
@@ -67,22 +67,22 @@ class PictureData:
         return replace(train, items=train.items + [replace(item, label=None) for item in more])
 
 
-def class_names(pictures: Pictures) -> list[str]:
-    labels = {str(item.label) for item in pictures.items if item.label is not None}
-    names = pictures.class_names or sorted(labels, key=lambda name: (int(name) if name.isdecimal() else -1, name))
+def class_names(images: ImageSet) -> list[str]:
+    labels = {str(item.label) for item in images.items if item.label is not None}
+    names = images.class_names or sorted(labels, key=lambda name: (int(name) if name.isdecimal() else -1, name))
     if len(names) < 2:
         raise InputError(
             f"There is only the class {names[0]!r}. Give a folder for each class, or a column named label."
         )
-    if not pictures.class_names:  # single letters may well differ in case alone
+    if not images.class_names:  # single letters may well differ in case alone
         check_spellings((name for name in names if name[1:]), "The classes")
     return names
 
 
-def _hide(pictures: Pictures, count: int, seed: int) -> Pictures:
+def _hide(images: ImageSet, count: int, seed: int) -> ImageSet:
     members = defaultdict(list)
-    for index in np.random.default_rng(seed).permutation(len(pictures)):
-        members[pictures.items[index].label].append(index)
+    for index in np.random.default_rng(seed).permutation(len(images)):
+        members[images.items[index].label].append(index)
     each, rest = divmod(count, len(members))
     most = min(map(len, members.values()))
     if rest or not 0 < each <= most:
@@ -90,18 +90,16 @@ def _hide(pictures: Pictures, count: int, seed: int) -> Pictures:
             f"labelled_samples must be a multiple of the {len(members)} classes, up to {most * len(members)}."
         )
     kept = {index for indices in members.values() for index in indices[:each]}
-    return replace(
-        pictures, items=[replace(item, hidden=index not in kept) for index, item in enumerate(pictures.items)]
-    )
+    return replace(images, items=[replace(item, hidden=index not in kept) for index, item in enumerate(images.items)])
 
 
 def _splits(name: str, config: str | None, processor: Any) -> Splits:
-    def of_files(labels: dict[Path, str | None]) -> Pictures:
-        return Pictures.of(list(labels), list(labels.values()), list(map(str, labels)), processor)
+    def of_files(labels: dict[Path, str | None]) -> ImageSet:
+        return ImageSet.of(list(labels), list(labels.values()), list(map(str, labels)), processor)
 
-    def of_tables(sources: Callable[[], list[Source]]) -> Pictures:
+    def of_tables(sources: Callable[[], list[Source]]) -> ImageSet:
         parts = [_of_table(source, processor) for source in sources()]
-        return Pictures(
+        return ImageSet(
             [item for part in parts for item in part.items],
             next(filter(None, (part.class_names for part in parts)), None),
         )
@@ -112,7 +110,7 @@ def _splits(name: str, config: str | None, processor: Any) -> Splits:
     return {key: cache(partial(of_tables, sources)) for key, sources in tables.items()}
 
 
-def _of_table(source: Source, processor: Any) -> Pictures:
+def _of_table(source: Source, processor: Any) -> ImageSet:
     from datasets import Features
     from pyarrow.parquet import read_schema
 
@@ -125,4 +123,4 @@ def _of_table(source: Source, processor: Any) -> Pictures:
     if missing := {label for label in labels if label and _MISSING.fullmatch(label)}:
         logger.info("%s: %s counts as no label. Rename it if it is a class.", source.name, ", ".join(sorted(missing)))
     labels = [None if label in missing else label for label in labels]
-    return Pictures.of(rows["image"], labels, rows["place"][:], processor, declared_names(features))
+    return ImageSet.of(rows["image"], labels, rows["place"][:], processor, declared_names(features))

@@ -29,7 +29,7 @@ def folder_labels(root: Path) -> dict[str, dict[Path, str | None]]:
             stray = by_split or any(SPLIT_FOLDER.fullmatch(name) and split_of(name) != "train" for name in folders)
             if stray:
                 raise InputError(
-                    f"{path.parent} could be a class or a split. Lay pictures out as CLASS/, or as train/CLASS/, "
+                    f"{path.parent} could be a class or a split. Lay images out as CLASS/, or as train/CLASS/, "
                     "validation/CLASS/ and test/CLASS/, and put those without labels in unlabelled/."
                 )
         splits[split][path] = folders[0] if folders and not unlabelled else None

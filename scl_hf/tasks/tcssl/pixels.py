@@ -1,4 +1,4 @@
-"""Pictures at the size that a model takes, kept on disk as bytes."""
+"""Images at the size that a model takes, kept on disk as bytes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from scl_hf.data.cache import cached
 from scl_hf.data.hashing import hash_bytes, hash_file, hash_values
-from scl_hf.data.images import ImageSource, open_photo
+from scl_hf.data.images import ImageSource, open_image
 from scl_hf.errors import InputError
 
 CHUNK_PIXELS = 2**24  # decoded at a time
@@ -45,8 +45,8 @@ def square_processor(side: int, mean: list[float], deviation: list[float]) -> An
     return ViTImageProcessor(size={"height": side, "width": side}, image_mean=mean, image_std=deviation)
 
 
-def processed(processor: Any, photos: list[Image.Image]) -> Tensor:
-    values: Tensor = processor(photos, return_tensors="pt")["pixel_values"]
+def processed(processor: Any, images: list[Image.Image]) -> Tensor:
+    values: Tensor = processor(images, return_tensors="pt")["pixel_values"]
     return values
 
 
@@ -55,27 +55,27 @@ def _content(source: ImageSource) -> bytes:
         source = source.get("bytes") or source.get("path") or b""
     if isinstance(source, str | Path) and Path(source).is_file():
         return hash_file(str(source)).encode()
-    return source if isinstance(source, bytes) else repr((photo := open_photo(source)).size).encode() + photo.tobytes()
+    return source if isinstance(source, bytes) else repr((image := open_image(source)).size).encode() + image.tobytes()
 
 
 def stored_pixels(sources: Sequence[ImageSource], names: Sequence[str], processor: Any) -> Path:
-    """A .npy file of [pictures, 3, height, width] bytes. Making it decodes, and so checks, every picture."""
+    """A .npy file of [images, 3, height, width] bytes. Making it decodes, and so checks, every image."""
     scale, key = Scale(processor), [hash_bytes(map(_content, sources)), len(sources), processor.to_json_string()]
     file = f"{hash_values(_SALT, key)}.npy"
 
     def build(folder: Path) -> None:
         stored = np.lib.format.open_memmap(folder / file, "w+", np.uint8, (len(sources), *scale.shape))
-        photos: list[Image.Image] = []
+        images: list[Image.Image] = []
         for end, (source, name) in enumerate(zip(sources, names, strict=True), 1):
-            photos.append(photo := open_photo(source, name))
+            images.append(image := open_image(source, name))
             if (
                 end == len(sources)
-                or len(photos) * max(photo.width * photo.height, scale.shape.numel(), 2**16) >= CHUNK_PIXELS
+                or len(images) * max(image.width * image.height, scale.shape.numel(), 2**16) >= CHUNK_PIXELS
             ):
-                values = processed(processor, photos)
+                values = processed(processor, images)
                 if values.shape[1:] != scale.shape:
-                    raise InputError(f"{type(processor).__name__} must give all pictures one size. Have it crop them.")
-                stored[end - len(photos) : end], photos = scale.as_bytes(values).numpy(), []
+                    raise InputError(f"{type(processor).__name__} must give all images one size. Have it crop them.")
+                stored[end - len(images) : end], images = scale.as_bytes(values).numpy(), []
         stored.flush()
 
     return cached(key, build) / file

@@ -12,10 +12,10 @@ from scl_hf.errors import InputError, require
 from scl_hf.report.scoring import Scores, SplitScorer
 from scl_hf.tasks.tcssl.arguments import TCSSLTrainingArguments
 from scl_hf.tasks.tcssl.collator import TCSSLDataCollator
-from scl_hf.tasks.tcssl.data import PictureData, PictureOptions, class_names
+from scl_hf.tasks.tcssl.data import ImageData, ImageOptions, class_names
+from scl_hf.tasks.tcssl.examples import Examples, ImageSet
 from scl_hf.tasks.tcssl.losses import LOGGED
 from scl_hf.tasks.tcssl.networks import PRESETS, ConvNetConfig, ConvNetForImageClassification
-from scl_hf.tasks.tcssl.pictures import Examples, Pictures
 from scl_hf.tasks.tcssl.pixels import Scale, square_processor
 from scl_hf.tasks.tcssl.prediction import ClassPredictor
 from scl_hf.tasks.tcssl.quality import GROUPS
@@ -56,11 +56,11 @@ PLOTS = (
 
 
 @dataclass(kw_only=True)
-class TCSSLOptions(PictureOptions):
+class TCSSLOptions(ImageOptions):
     model_name_or_path: str = option("wrn-28-2", f"An image classifier's hub id or folder, or {', '.join(PRESETS)}.")
     pretrained: bool = option(True, "Start from the model's weights. The package's networks have none.")
     image_size: int | None = option(
-        None, "Resize pictures to squares of this side. Unset: as the model's processor does."
+        None, "Resize images to squares of this side. Unset: as the model's processor does."
     )
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class TCSSLOptions(PictureOptions):
 
 class ClassScorer(SplitScorer):
     def load_examples(self, task: Task, model: Any, processor: Any, options: Any, args: Any, settings: Any) -> Any:
-        return PictureData(options, processor).labelled.load(settings.split, settings.limit)
+        return ImageData(options, processor).labelled.load(settings.split, settings.limit)
 
     def score(self, trainer: Any, examples: Any, settings: Any) -> Scores:
         return {settings.split: trainer.scores(examples)}
@@ -88,7 +88,7 @@ class TCSSLTask(Task):
     plots = PLOTS
 
     def build(self, options: TCSSLOptions, args: Any) -> Setup:
-        data = PictureData(options, processor := _load_processor(options))
+        data = ImageData(options, processor := _load_processor(options))
         train, held_out = data.training(args.seed_for_data), data.labelled.load("validation")
         names = class_names(train)
         _examples(train, names, args, "train")
@@ -98,7 +98,7 @@ class TCSSLTask(Task):
             train_dataset=train,
             eval_dataset=held_out,
             processing_class=processor,
-            fingerprint=Pictures.fingerprint,
+            fingerprint=ImageSet.fingerprint,
         )
 
     def preview(self, options: TCSSLOptions, args: Any) -> str:
@@ -117,7 +117,7 @@ class TCSSLTask(Task):
     def prepare(self, dataset: Any, model: Any, processor: Any, args: Any, split: str) -> Examples:
         if isinstance(dataset, Examples):
             return dataset
-        images = dataset if isinstance(dataset, Pictures) else Pictures.of_rows(dataset, processor)
+        images = dataset if isinstance(dataset, ImageSet) else ImageSet.of_examples(dataset, processor)
         return _examples(images, [model.config.id2label[n] for n in range(model.config.num_labels)], args, split)
 
     def collator(self, processor: Any) -> Callable[[list[Any]], Any]:
@@ -161,15 +161,15 @@ def _load_model(options: TCSSLOptions, names: list[str]) -> Any:
     )
 
 
-def _examples(images: Pictures, names: list[str], args: Any, split: str) -> Examples:
+def _examples(images: ImageSet, names: list[str], args: Any, split: str) -> Examples:
     examples = Examples(images, names)
     if not examples.labelled and split != "test":
-        raise InputError(f"No {split} picture has a label. Give each row an image and a label.")
+        raise InputError(f"No {split} image has a label. Give each example an image and a label.")
     if examples.labelled and examples.unlabelled and split != "train":
-        raise InputError(f"Only some {split} pictures have a label. Label or remove the others.")
+        raise InputError(f"Only some {split} images have a label. Label or remove the others.")
     if split == "train" and not examples.unlabelled and args.objective is None:
         raise InputError(
-            "There are no unlabelled pictures. Put them in a folder named unlabelled, or set "
+            "There are no unlabelled images. Put them in a folder named unlabelled, or set "
             "unlabelled_dataset_name, labelled_samples or objective: supervised."
         )
     return examples

@@ -20,8 +20,8 @@ from transformers import TrainerCallback
 from scl_hf.errors import InputError
 from scl_hf.tasks.tcssl.arguments import SETTINGS, TCSSLTrainingArguments
 from scl_hf.tasks.tcssl.collator import TCSSLDataCollator
+from scl_hf.tasks.tcssl.examples import Examples, ImageSet
 from scl_hf.tasks.tcssl.losses import LOGGED, losses
-from scl_hf.tasks.tcssl.pictures import Examples, Pictures
 from scl_hf.tasks.tcssl.quality import persistence, pick_groups, selection_quality
 from scl_hf.tasks.tcssl.sampler import TimeConsistencySampler
 from scl_hf.tasks.tcssl.tracker import TimeConsistencyTracker
@@ -49,12 +49,12 @@ class Teacher(TrainerCallback):
 
 
 class TCSSLTrainer(TaskTrainer):
-    """Trains an `AutoModelForImageClassification` on few labelled and many unlabelled pictures.
+    """Trains an `AutoModelForImageClassification` on few labelled and many unlabelled images.
 
     Args:
-        train_dataset: rows with an `image` and a `label`, which is a class's name or number, or None or -1.
+        train_dataset: examples with an `image` and a `label`, which is a class's name or number, or None or -1.
         processing_class: the model's image processor.
-        unlabelled_dataset: more pictures, or rows whose labels are not read.
+        unlabelled_dataset: more images, or examples whose labels are not read.
     """
 
     args: TCSSLTrainingArguments
@@ -78,8 +78,8 @@ class TCSSLTrainer(TaskTrainer):
         if kwargs.pop("peft_config", None) is not None:
             raise InputError("TC-SSL trains a whole, ordinary classifier. Leave out the PEFT settings.")
         if unlabelled_dataset is not None:
-            given = Pictures.of_rows(train_dataset, processing_class)
-            more = Pictures.of_rows(unlabelled_dataset, processing_class, labelled=False)
+            given = ImageSet.of_examples(train_dataset, processing_class)
+            more = ImageSet.of_examples(unlabelled_dataset, processing_class, labelled=False)
             train_dataset = replace(given, items=given.items + more.items)
         super().__init__(
             model,

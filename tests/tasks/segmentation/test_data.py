@@ -38,7 +38,7 @@ def save(image, path, **options):
         ("{split}/{n}.png", "{split}/{n}_mask.png"),
     ],
 )
-def test_folders_pair_each_photo_with_its_own_mask(tmp_path, photo, mask):
+def test_folders_pair_each_image_with_its_own_mask(tmp_path, photo, mask):
     for split, numbers in (("train", range(3)), ("val", range(3, 5))):
         for n in numbers:
             for pattern, image in zip((photo, mask), small.scene(n), strict=True):
@@ -150,7 +150,7 @@ def test_ade20ks_zero_is_unlabelled_and_its_classes_count_from_one(tmp_path):
     assert labels.tolist() == [[-100, 0], [1, 2]]
 
 
-def test_augmentation_moves_the_mask_with_the_photo_and_varies_by_epoch():
+def test_augmentation_moves_the_mask_with_the_image_and_varies_by_epoch():
     pairs = as_pairs([dict(zip(("image", "mask"), small.scene(0, 90, 130), strict=True))])
     config = SegmentationConfig(classes=dict(enumerate(small.CLASSES)), train_sides=[50, 120], crop_size=64)
     samples, seen = AugmentedSamples(pairs, config, 0), set()
@@ -178,7 +178,7 @@ def test_the_outer_folder_decides_the_split(tmp_path):
     assert [len(load(tmp_path, split)[0]) for split in ("train", "validation")] == [1, 1]
 
 
-def test_tables_beside_the_pictures_decide_the_splits_and_the_list_names_the_classes(tmp_path):
+def test_tables_beside_the_images_decide_the_splits_and_the_list_names_the_classes(tmp_path):
     small.write_scenes(tmp_path, [("all", 3)])
     for name, numbers in (("train", [0]), ("val", [1]), ("test", [2])):
         (tmp_path / f"{name}.csv").write_text(

@@ -141,7 +141,7 @@ def test_a_stored_config_cannot_name_a_repository_as_its_encoder():
         new(encoder="local-dir:somewhere")
 
 
-def test_predict_writes_the_users_own_values_at_the_photos_upright_size(tmp_path):
+def test_predict_writes_the_users_own_values_at_the_images_upright_size(tmp_path):
     new(classes={3: "$a$", 7: "b"}).save_pretrained(tmp_path / "model")
     (exif := Image.Exif())[0x0112] = 6
     (tmp_path / "in").mkdir()
@@ -175,7 +175,7 @@ def test_segment_leaves_a_model_in_training_mode_as_it_is():
     assert model.training
 
 
-def test_trainer_predicts_for_photos_of_several_sizes(trainer):
+def test_trainer_predicts_for_images_of_several_sizes(trainer):
     output = trainer.predict(rows(range(3), [(45, 71), (90, 61)]))
     assert [labels.shape[1:] for labels in output.label_ids] == [(45, 71), (90, 61), (45, 71)]
     assert len(output.predictions) == 3

@@ -15,9 +15,9 @@ from transformers import (
 
 from scl_hf import ConvNetConfig, ConvNetForImageClassification, TCSSLTrainer, TCSSLTrainingArguments
 from scl_hf.errors import InputError
-from scl_hf.tasks.tcssl.data import PictureData, PictureOptions, class_names
+from scl_hf.tasks.tcssl.data import ImageData, ImageOptions, class_names
+from scl_hf.tasks.tcssl.examples import Examples, ImageSet
 from scl_hf.tasks.tcssl.networks import PRESETS
-from scl_hf.tasks.tcssl.pictures import Examples, Pictures
 from tests import small, tiny
 
 PROCESSOR = ViTImageProcessor(size={"height": 16, "width": 16})
@@ -34,9 +34,9 @@ def trainer_for(folder, train, **keys):
 
 
 def hidden(labels):
-    pictures = Pictures.of_rows(ROWS, PROCESSOR)
-    rest = [replace(item, label=label, hidden=True) for item, label in zip(pictures.items[6:], labels, strict=True)]
-    return Pictures(pictures.items[:6] + rest)
+    images = ImageSet.of_examples(ROWS, PROCESSOR)
+    rest = [replace(item, label=label, hidden=True) for item, label in zip(images.items[6:], labels, strict=True)]
+    return ImageSet(images.items[:6] + rest)
 
 
 def selections(trainer, checkpoint=None):
@@ -52,7 +52,7 @@ def selections(trainer, checkpoint=None):
     return seen
 
 
-def test_it_learns_from_a_list_of_unlabelled_pictures(tmp_path):
+def test_it_learns_from_a_list_of_unlabelled_images(tmp_path):
     trainer = trainer_for(tmp_path, ROWS[:3], unlabelled=[row["image"] for row in ROWS[3:24]], num_train_epochs=12)
     trainer.train()
     assert trainer.evaluate(ROWS[24:])["eval_accuracy"] == 1
@@ -128,7 +128,7 @@ def test_the_wide_resnets_have_their_published_sizes(name, millions):
 
 
 def counts(name, seed=0, **keys):
-    train = PictureData(PictureOptions(dataset_name=str(name), **keys), PROCESSOR).training(seed)
+    train = ImageData(ImageOptions(dataset_name=str(name), **keys), PROCESSOR).training(seed)
     return class_names(train), Examples(train, class_names(train))
 
 
@@ -143,7 +143,7 @@ def test_an_experiments_split_is_balanced_and_seeded(tmp_path):
 
 
 @pytest.mark.parametrize("place", ["data/Unlabeled", "data/train/unlabelled/2024", "elsewhere/red"])
-def test_a_folder_of_unlabelled_pictures_is_no_class(tmp_path, place):
+def test_a_folder_of_unlabelled_images_is_no_class(tmp_path, place):
     root = small.write_swatches(tmp_path / "data")
     shutil.copytree(root / "test/red", tmp_path / place)
     names, examples = counts(root, unlabelled_dataset_name=str(tmp_path / "elsewhere") if "else" in place else None)
@@ -168,9 +168,9 @@ def test_a_parquet_file_gives_its_class_names_and_minus_one_is_unlabelled(tmp_pa
 @pytest.mark.parametrize(
     ("spoil", "words", "message"),
     [
-        (lambda root: (root / "train/red/1.png").write_text("no picture"), [], r"red.1\.png is not a"),
+        (lambda root: (root / "train/red/1.png").write_text("no image"), [], r"red.1\.png is not a"),
         (lambda root: (root / "validation/red").rename(root / "validation/pink"), [], "'pink' is not among"),
-        (lambda root: None, ["--labelled_samples=null"], "no unlabelled pictures"),
+        (lambda root: None, ["--labelled_samples=null"], "no unlabelled images"),
     ],
 )
 def test_bad_data_is_named_before_training(tmp_path, spoil, words, message):
@@ -211,7 +211,7 @@ def test_what_programs_write_for_a_missing_label_is_no_class(tmp_path):
 
 
 def test_the_fingerprint_is_the_one_that_stored_runs_resume_by():
-    images = Pictures.of_rows([{"image": Image.new("RGB", (4, 4), "red"), "label": 0}], FixedProcessor())
+    images = ImageSet.of_examples([{"image": Image.new("RGB", (4, 4), "red"), "label": 0}], FixedProcessor())
     assert images.fingerprint() == "775c8f23b7710b368b833166a133ff90"  # as release 0.2 gives it
 
 
@@ -241,9 +241,9 @@ def test_each_files_own_names_give_its_labels_and_an_unlabeled_file_has_none(tmp
 
 
 def test_a_data_sets_class_names_decide_and_not_their_order():
-    pictures = Pictures.of_rows(table(small.CLASSES[::-1], ["red", "blue"]), PROCESSOR)
-    assert Examples(pictures, small.CLASSES).labels == [0, 2]
-    assert Examples(pictures, ["LABEL_0", "LABEL_1", "LABEL_2"]).labels == [2, 0]
+    images = ImageSet.of_examples(table(small.CLASSES[::-1], ["red", "blue"]), PROCESSOR)
+    assert Examples(images, small.CLASSES).labels == [0, 2]
+    assert Examples(images, ["LABEL_0", "LABEL_1", "LABEL_2"]).labels == [2, 0]
 
 
 def test_a_run_of_warm_rounds_only_is_refused_and_a_second_run_tracks_anew(tmp_path):

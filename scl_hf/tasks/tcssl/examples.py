@@ -1,4 +1,4 @@
-"""A set of pictures with their labels, as the trainer reads it."""
+"""A set of images with their labels, as the trainer reads it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -41,17 +41,17 @@ def _opened(path: Path) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Picture:
+class StoredImage:
     file: Path  # of `stored_pixels`
-    row: int
+    position: int
     label: str | int | None  # a class's name or number
     place: str = field(compare=False)
     hidden: bool = False  # the label is known, and only there to judge the pseudo labels
 
 
 @dataclass
-class Pictures:
-    items: list[Picture]
+class ImageSet:
+    items: list[StoredImage]
     class_names: list[str] | None = None  # where the data set gives their order
 
     @classmethod
@@ -62,62 +62,71 @@ class Pictures:
         places: Sequence[str],
         processor: Any,
         class_names: list[str] | None = None,
-    ) -> "Pictures":
+    ) -> "ImageSet":
         """With `class_names`, labels are their numbers."""
         file, names = stored_pixels(sources, places, processor), {str(n): x for n, x in enumerate(class_names or [])}
         given = (names.get(str(label), label) for label in map(_label, labels))
-        return cls([Picture(file, row, *each) for row, each in enumerate(zip(given, places, strict=True))], class_names)
+        return cls(
+            [StoredImage(file, position, *each) for position, each in enumerate(zip(given, places, strict=True))],
+            class_names,
+        )
 
     @classmethod
-    def of_rows(cls, rows: Any, processor: Any, *, labelled: bool = True) -> "Pictures":
-        """From a list or data set of pictures, or of dicts with an image and perhaps a label."""
-        if not (hasattr(rows, "__len__") and len(rows)) or isinstance(rows, str | Mapping) or hasattr(rows, "iloc"):
-            raise InputError("Give a list or a datasets.Dataset, with an image in each row.")
-        names = declared_names(getattr(rows, "features", {}))
-        if hasattr(rows, "cast_column"):  # a `datasets.Dataset`, whose pictures would all be decoded at once
+    def of_examples(cls, examples: Any, processor: Any, *, labelled: bool = True) -> "ImageSet":
+        """From a list or data set of images, or of dicts with an image and perhaps a label."""
+        if (
+            not (hasattr(examples, "__len__") and len(examples))
+            or isinstance(examples, str | Mapping)
+            or hasattr(examples, "iloc")
+        ):
+            raise InputError("Give a list or a datasets.Dataset, with an image in each example.")
+        names = declared_names(getattr(examples, "features", {}))
+        if hasattr(examples, "cast_column"):  # a `datasets.Dataset`, whose images would all be decoded at once
             from datasets import Image
 
-            column = find_column(rows.column_names, IMAGE_COLUMNS, "The data set")
-            rows = rows.cast_column(column, Image(decode=False))
+            column = find_column(examples.column_names, IMAGE_COLUMNS, "The data set")
+            examples = examples.cast_column(column, Image(decode=False))
         sources, labels = [], []
-        for number, row in enumerate(rows, 1):
-            values = row if isinstance(row, Mapping) else {"image": row}
-            sources.append(values[find_column(values, IMAGE_COLUMNS, f"Row {number}")])
-            labels.append(value_in(values, LABEL_COLUMNS, f"Row {number}") if labelled else None)
-        places = [name_of(source, f"Row {number}") for number, source in enumerate(sources, 1)]
+        for number, example in enumerate(examples, 1):
+            values = example if isinstance(example, Mapping) else {"image": example}
+            sources.append(values[find_column(values, IMAGE_COLUMNS, f"Example {number}")])
+            labels.append(value_in(values, LABEL_COLUMNS, f"Example {number}") if labelled else None)
+        places = [name_of(source, f"Example {number}") for number, source in enumerate(sources, 1)]
         return cls.of(sources, labels, places, processor, names)
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def subset(self, indices: np.ndarray) -> "Pictures":
+    def subset(self, indices: np.ndarray) -> "ImageSet":
         return replace(self, items=[self.items[index] for index in indices])
 
     def hashes(self) -> np.ndarray:
-        return np.array([hash_bytes([_opened(item.file)[item.row]]) for item in self.items])
+        return np.array([hash_bytes([_opened(item.file)[item.position]]) for item in self.items])
 
-    def where(self, *, labelled: bool) -> "Pictures":
+    def where(self, *, labelled: bool) -> "ImageSet":
         return replace(
             self, items=[item for item in self.items if (item.label is not None and not item.hidden) == labelled]
         )
 
     def fingerprint(self) -> str:
-        return hash_values([(item.file.stem, item.row, None if item.hidden else item.label) for item in self.items])
+        return hash_values(
+            [(item.file.stem, item.position, None if item.hidden else item.label) for item in self.items]
+        )
 
 
 class Examples(Dataset[dict[str, Any]]):
-    """The labelled pictures, then the others, whose label is -100. The sampler's indices come with a key."""
+    """The labelled images, then the others, whose label is -100. The sampler's indices come with a key."""
 
-    def __init__(self, pictures: Pictures, class_names: Sequence[str]) -> None:
-        known, unknown = (pictures.where(labelled=labelled).items for labelled in (True, False))
+    def __init__(self, images: ImageSet, class_names: Sequence[str]) -> None:
+        known, unknown = (images.where(labelled=labelled).items for labelled in (True, False))
         numbers: dict[Any, int] = {None: IGNORE} | {number: number for number in range(len(class_names))}
         numbers |= {name: number for number, name in enumerate(class_names)}
         if class_names[0] == "LABEL_0":  # a model whose classes have only numbers takes the data's order
-            numbers |= {name: number for number, name in enumerate((pictures.class_names or [])[: len(class_names)])}
+            numbers |= {name: number for number, name in enumerate((images.class_names or [])[: len(class_names)])}
         if stray := next((item for item in known if item.label not in numbers), None):
             classes = ", ".join(class_names)
             raise InputError(f"{stray.place}: {stray.label!r} is not among the model's classes: {classes:.200}.")
-        self.places = [(item.file, item.row) for item in known + unknown]
+        self.places = [(item.file, item.position) for item in known + unknown]
         self.labels = [numbers[item.label] for item in known] + [IGNORE] * len(unknown)
         self.labelled, self.unlabelled = len(known), len(unknown)
         self.hidden_labels = np.array([numbers.get(item.label, IGNORE) for item in unknown], dtype=np.int64)
@@ -127,5 +136,5 @@ class Examples(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int | tuple[int, int]) -> dict[str, Any]:
         index, *key = index if isinstance(index, tuple) else (index,)
-        file, row = self.places[index]
-        return {"image": _opened(file)[row], "label": self.labels[index]} | ({"key": key[0]} if key else {})
+        file, position = self.places[index]
+        return {"image": _opened(file)[position], "label": self.labels[index]} | ({"key": key[0]} if key else {})
