@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from scl_hf.core.randomness import fold, integers, normal, uniform
+from scl_hf.core.randomness import integers, normal, split, to_integers, uniform
 
 T = 1000
 
@@ -80,12 +80,20 @@ class Noise(ABC):
         """The uninformative hint from which prediction starts."""
         return Hint((self.prior if from_noise else self.blank)(like, keys), torch.full_like(keys, T))
 
-    def draw(self, labels: Tensor, keys: Tensor, dropout: float) -> tuple[Hint, Tensor]:
-        """Draw a training hint at a uniform time, or with probability `dropout` none. Also say which were dropped."""
-        dropped = uniform(fold(keys, 0)) < dropout
-        t = (1 + integers(fold(keys, 1), T)).masked_fill(dropped, T)
-        noised, blank = self.corrupt(labels, t, fold(keys, 2)), self.blank(labels, fold(keys, 3))
-        return Hint(torch.where(_per_example(dropped, labels), blank, noised), t), dropped
+    def draw(self, labels: Tensor, keys: Tensor, dropout: float) -> list[tuple[Hint, Tensor]]:
+        """For each row of `keys` [hints, n], a hint at a uniform time or, with probability `dropout`, none.
+
+        Also says which were dropped. The rows are drawn together to save kernel launches.
+        """
+        streams = split(keys, 4)
+        for_dropout, for_time = uniform(streams[..., :2]).unbind(-1)
+        all_dropped = for_dropout < dropout
+        times = to_integers(for_time, T).add_(1).masked_fill_(all_dropped, T)
+        hints = []
+        for t, dropped, stream in zip(times, all_dropped, streams, strict=True):
+            noised, blank = self.corrupt(labels, t, stream[:, 2]), self.blank(labels, stream[:, 3])
+            hints.append((Hint(torch.where(_per_example(dropped, labels), blank, noised), t), dropped))
+        return hints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +120,9 @@ class CategoricalNoise(Noise):
 
     def corrupt(self, labels: Tensor, t: Tensor, keys: Tensor) -> Tensor:
         """Sample q(y_t | y_0) of Eq. 2: keep each label with probability alpha_bar(t), else redraw it."""
-        keep = uniform(fold(keys, 0), labels.shape[1:]) < _per_example(self.alpha_bar(t), labels)
-        return torch.where(keep & (labels >= 0), labels, self.prior(labels, fold(keys, 1)))
+        for_keeping, for_redrawing = split(keys, 2).unbind(-1)
+        keep = uniform(for_keeping, labels.shape[1:]) < _per_example(self.alpha_bar(t), labels)
+        return torch.where(keep & (labels >= 0), labels, self.prior(labels, for_redrawing))
 
     def prior(self, like: Tensor, keys: Tensor) -> Tensor:
         return integers(keys, self.classes, like.shape[1:])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scl_hf.core.noise import GuessNoise, Hint, Noise, T
-from scl_hf.core.randomness import fold, integers
+from scl_hf.core.randomness import integers, split
 
 Prediction = TypeVar("Prediction")
 
@@ -45,8 +45,7 @@ class Objective:
         consistency_loss: Callable[[Tensor, Tensor], Tensor],
     ) -> Terms:
         """Hint at `labels` [n, ...] twice, with noise fixed by `keys` [n], and score both predictions."""
-        first_hint, dropped = noise.draw(labels, fold(keys, 0), self.hint_dropout)
-        second_hint, _ = noise.draw(labels, fold(keys, 1), self.hint_dropout)
+        (first_hint, dropped), (second_hint, _) = noise.draw(labels, split(keys, 2).T, self.hint_dropout)
         first, second = denoise(first_hint), denoise(second_hint)
         label = label_loss(first)
         if self.label_passes == 2:
@@ -73,8 +72,9 @@ class Objective:
         first = denoise(Hint(start, torch.full_like(keys, T)))
         with torch.no_grad():
             noise = GuessNoise(choose(first), schedule=schedule)
-        t = 1 + integers(fold(keys, 0), T)
-        second = denoise(Hint(noise.corrupt(labels, t, fold(keys, 1)), t))
+        for_time, for_noise = split(keys, 2).unbind(-1)
+        t = 1 + integers(for_time, T)
+        second = denoise(Hint(noise.corrupt(labels, t, for_noise), t))
         label = (label_loss(first) + label_loss(second)) / 2
         return self._terms(label, consistency_loss(first, second), torch.ones_like(keys, dtype=torch.bool))
 

@@ -19,10 +19,19 @@ _BITS = 23  # with the half step added below, all that float32 holds
 def fold(keys: Tensor, index: Tensor | int) -> Tensor:
     """Derive new keys: the `index`-th outputs of the SplitMix64 streams that `keys` seed. Broadcasts."""
     offset = (index + 1) * _INCREMENT
-    x = keys + ((offset + 2**63) % 2**64 - 2**63 if isinstance(offset, int) else offset)  # wrapped, as tensors are
+    return _mix(keys + ((offset + 2**63) % 2**64 - 2**63 if isinstance(offset, int) else offset))  # as tensors wrap
+
+
+def split(keys: Tensor, count: int) -> Tensor:
+    """`fold` with each index below `count`, in as few kernel launches as with one: [...] -> [..., count]."""
+    return _mix(keys[..., None] + torch.arange(1, count + 1, device=keys.device).mul_(_INCREMENT))
+
+
+def _mix(x: Tensor) -> Tensor:
     for shift, factor in _ROUNDS:
         x ^= (x >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # the mask makes the shift unsigned
-        x *= factor
+        if factor != 1:
+            x *= factor
     return x
 
 
@@ -33,8 +42,8 @@ def fresh_keys(count: int, device: torch.device) -> Tensor:
 
 def uniform(keys: Tensor, shape: Sequence[int] = ()) -> Tensor:
     """Float32 numbers strictly between 0 and 1: keys [n] -> [n, *shape]."""
-    bits = fold(keys[:, None], torch.arange(math.prod(shape), device=keys.device)).bitwise_and_(2**_BITS - 1)
-    return bits.float().add_(0.5).div_(2**_BITS).view(len(keys), *shape)
+    bits = split(keys, math.prod(shape)).bitwise_and_(2**_BITS - 1)
+    return bits.float().add_(0.5).div_(2**_BITS).view(*keys.shape, *shape)
 
 
 def normal(keys: Tensor, shape: Sequence[int] = ()) -> Tensor:
@@ -44,4 +53,8 @@ def normal(keys: Tensor, shape: Sequence[int] = ()) -> Tensor:
 
 def integers(keys: Tensor, high: int, shape: Sequence[int] = ()) -> Tensor:
     """Integers from 0 to `high` - 1: keys [n] -> [n, *shape]."""
-    return (uniform(keys, shape) * high).long().clamp_(max=high - 1)
+    return to_integers(uniform(keys, shape), high)
+
+
+def to_integers(uniforms: Tensor, high: int) -> Tensor:
+    return (uniforms * high).long().clamp_(max=high - 1)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scl_hf.core import CategoricalNoise, GaussianNoise, T, denoising_times, fold, multistep, time_embedding
+from scl_hf.core import CategoricalNoise, GaussianNoise, Objective, T, denoising_times, fold, multistep, time_embedding
 from scl_hf.core.randomness import normal, uniform
 
 KEYS = torch.arange(40_000)
@@ -57,7 +57,7 @@ def test_unlabelled_elements_get_uniform_hints():
 
 
 def test_hints_are_dropped_at_the_asked_rate_and_otherwise_uniform_in_time():
-    hint, dropped = GaussianNoise().draw(torch.ones(len(KEYS), 2), KEYS, 0.3)
+    [(hint, dropped)] = GaussianNoise().draw(torch.ones(len(KEYS), 2), KEYS[None], 0.3)
     assert dropped.float().mean().item() == pytest.approx(0.3, abs=0.01)
     assert not hint.value[dropped].any()
     assert (hint.t[dropped] == T).all()
@@ -70,7 +70,7 @@ def test_hints_are_dropped_at_the_asked_rate_and_otherwise_uniform_in_time():
 def test_an_examples_hint_does_not_depend_on_its_batch(keys, categorical):
     keys, labels = torch.tensor(keys), torch.arange(len(keys) * 3).view(-1, 3)
     noise, labels = (CategoricalNoise(20), labels) if categorical else (GaussianNoise(), labels.float())
-    together, alone = noise.draw(labels, keys, 0.2)[0], noise.draw(labels[1:2], keys[1:2], 0.2)[0]
+    [(together, _)], [(alone, _)] = noise.draw(labels, keys[None], 0.2), noise.draw(labels[1:2], keys[None, 1:2], 0.2)
     torch.testing.assert_close(together.value[1:2], alone.value)
     assert together.t[1] == alone.t[0]
 
@@ -100,3 +100,23 @@ def test_multistep_renoises_its_own_answer_at_the_papers_times():
 def test_an_impossible_number_of_steps_is_refused(steps):
     with pytest.raises(ValueError, match="denoising_steps"):
         denoising_times(steps)
+
+
+@pytest.mark.parametrize(
+    ("noise", "dtype", "expected"),
+    [
+        (GaussianNoise(), torch.float32, [[0.48844, -0.06813, 3.91561, 9.30024, 0, 0], [0, 5.34427, 0, 0, 0, 0]]),
+        (CategoricalNoise(50), torch.long, [[2, 47, 8, 11, 29, 7], [47, 5, 35, 20, 46, 36]]),
+    ],
+)
+def test_the_hints_are_those_of_version_0_2_so_that_its_runs_resume_on_their_trajectory(noise, dtype, expected):
+    hints = []
+
+    def denoise(hint):
+        hints.append(hint)
+        return hint.value.float()
+
+    labels, keys = torch.arange(18, dtype=dtype).view(6, 3), torch.arange(6) * 7919
+    Objective()(labels, keys, noise=noise, denoise=denoise, label_loss=torch.sum, consistency_loss=torch.dist)
+    assert [hint.t.tolist() for hint in hints] == [[180, 521, 346, 130, T, T], [T, 212, T, T, T, T]]
+    np.testing.assert_allclose([hint.value[:, 2].tolist() for hint in hints], expected, atol=1e-5)

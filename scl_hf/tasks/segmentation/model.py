@@ -27,7 +27,7 @@ class MaskNoise(CategoricalNoise):
 
     stride: int
 
-    def draw(self, labels: Tensor, keys: Tensor, dropout: float) -> tuple[Hint, Tensor]:
+    def draw(self, labels: Tensor, keys: Tensor, dropout: float) -> list[tuple[Hint, Tensor]]:
         middle = min(self.stride, *labels.shape[1:]) // 2
         return super().draw(labels[:, middle :: self.stride, middle :: self.stride], keys, dropout)
 

@@ -97,7 +97,7 @@ def test_the_models_loss_and_every_gradient_match_the_papers_formula_in_float64(
     logits = []
     for which in (0, 1):
         token_keys = fold(fold(keys[rows], columns + 1), which)
-        hint, _ = GaussianNoise().draw(model.embed_labels(labels), token_keys, 0.5)
+        [(hint, _)] = GaussianNoise().draw(model.embed_labels(labels), token_keys[None], 0.5)
         time = (time_embedding(hint.t, 128) - time_embedding(torch.tensor([1000]), 128)).double() @ head.time.T
         u, (gate, up) = hint.value + time, head.hint.chunk(2)
         update = silu(rms_norm(z, (32,), eps=1e-6) @ head.state.T + u @ gate.T) * (u @ up.T)

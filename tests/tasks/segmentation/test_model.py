@@ -86,7 +86,7 @@ def test_the_losses_are_those_of_the_enlarged_prediction_over_labelled_pixels(si
 
 def test_unlabelled_pixels_get_random_hints_and_no_loss():
     model, labels = new().train(), torch.full((8, 128, 128), -100)
-    hint, _ = model.noise().draw(labels, torch.arange(8), 0)
+    [(hint, _)] = model.noise().draw(labels, torch.arange(8)[None], 0)
     assert (hint.value.flatten().bincount() / hint.value.numel()).tolist() == pytest.approx([1 / 3] * 3, abs=0.02)
     assert model(torch.rand(8, 3, 64, 64), labels, loss_only=True).loss == 0
 
