@@ -1,7 +1,11 @@
+import ast
 import os
+import re
 import subprocess
 import sys
+import tomllib
 import zipfile
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -9,6 +13,7 @@ import pytest
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
+DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit_learn", "yaml": "pyyaml"}
 WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["deepspeed", "bitsandbytes", "lm_eval", "trl"]))
@@ -30,3 +35,23 @@ def test_the_wheel_runs_the_quickstart_outside_the_checkout_with_no_extra_or_com
     output = tiny.python("-c", WITHOUT_EXTRAS, tmp_path / "site", *words, cwd=tmp_path, env=environment)
     assert "Held-out loss:" in output
     assert (tmp_path / "runs/quickstart/model.safetensors").exists()
+
+
+def imported(folder):
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield node.module.partition(".")[0]
+
+
+@pytest.mark.parametrize("folder", ["scl_hf", "eval", "benchmarks", "tests"])
+def test_every_package_that_is_imported_is_declared(folder):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [each for name, each in project["optional-dependencies"].items() if name != "dev" or folder != "scl_hf"]
+    declared = {
+        re.match(r"[\w-]+", line)[0].lower().replace("-", "_") for line in chain(project["dependencies"], *extras)
+    }
+    used = set(imported(folder)) - sys.stdlib_module_names - {"scl_hf", "benchmarks", "tests", "table6"}
+    assert {DISTRIBUTIONS.get(name, name) for name in used} - declared == set()
