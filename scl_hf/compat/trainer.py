@@ -19,7 +19,7 @@ class HookedTrainer(Trainer):
     def begin_epoch(self, epoch: int) -> None:
         """Unlike `on_epoch_begin`, this knows the epoch's number when a stream has ended the last one early."""
 
-    def check_gradient_norm(self, norm: Tensor | float) -> None:
+    def check_gradient_norm(self, norm: Tensor | float | None) -> None:
         """Runs before the optimiser's step. A callback sees the norm only when it is logged."""
 
     def train_sampler(self) -> Sampler[int] | None:
@@ -53,8 +53,7 @@ class HookedTrainer(Trainer):
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         norm = super()._get_grad_norm(*args, **kwargs)
-        if norm is not None:
-            self.check_gradient_norm(norm)
+        self.check_gradient_norm(norm)
         return norm
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:

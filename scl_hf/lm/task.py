@@ -20,6 +20,7 @@ from scl_hf.lm.chat import answer
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize, wanted_columns
 from scl_hf.lm.evaluation.scorer import BenchmarkScorer
+from scl_hf.lm.fast.balancing import balancer
 from scl_hf.lm.loading import HUB_ARGUMENTS, auto_class, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
@@ -27,6 +28,7 @@ from scl_hf.lm.trl_keys import translate_keys
 from scl_hf.training.adapters import refuse_second_adapter
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.config import settings_of
+from scl_hf.training.dealing import Balance
 from scl_hf.training.keys import Given
 from scl_hf.training.task import Setup, Task
 
@@ -95,6 +97,9 @@ class CausalLMTask(Task):
 
     def collator(self, processor: Any) -> Collator:
         return Collator(getattr(processor, "pad_token_id", None) or 0)
+
+    def balancer(self, dataset: Any) -> Balance | None:
+        return balancer(dataset)
 
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         count = totals["num_unhinted_tokens"].item()

@@ -4,14 +4,14 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from accelerate.utils import parse_flag_from_env
 
 from scl_hf.compat.arguments import ExtendedArguments
 from scl_hf.data.options import option
 from scl_hf.errors import InputError
 from scl_hf.training.config import settings_of
-from scl_hf.training.hardware import default_device, has_fast_bf16
+from scl_hf.training.hardware import has_fast_bf16
+from scl_hf.training.launch import launch_device, refuse_model_parallelism
 from scl_hf.training.paths import without_home
 
 _SHARDING_FLAGS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
@@ -32,7 +32,7 @@ class BaseTrainingArguments(ExtendedArguments):
 
     output_dir: str | None = option(None, "Where the model, checkpoints and results go.")
     bf16: bool | None = option(None, "Mixed precision in bf16. By default on where the hardware has it.")
-    use_cpu: bool = option(False, "Train on the CPU. Switched on where there is no accelerator.")
+    use_cpu: bool = option(False, "Train on the CPU. Switched on for one process on a machine with no GPU.")
     learning_rate: float = option(2e-5, "The peak learning rate.")
     logging_steps: float = option(10, "Log every so many steps, or this share of all steps.")
     logging_nan_inf_filter: bool = option(False, "Has no effect: a loss that is not finite stops the run.")
@@ -41,19 +41,21 @@ class BaseTrainingArguments(ExtendedArguments):
     def __post_init__(self) -> None:
         self._refuse_what_cannot_work()
         sharded = self.deepspeed or self.fsdp or any(map(parse_flag_from_env, _SHARDING_FLAGS))
-        device = torch.device("cpu") if self.use_cpu else default_device()
+        device = launch_device(self.use_cpu)
         if device.type == "cpu":
             self.dataloader_pin_memory = False
             self.use_cpu = self.use_cpu or not sharded  # without it, accelerate would see each rank as a run of its own
         if self.bf16 is None:
             fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
             self.bf16 = not fp16 and has_fast_bf16(device)
+        self.logging_nan_inf_filter = False  # it would wait for the device in every micro-batch
         super().__post_init__()
+        if device.type == "cuda" and self.dataloader_pin_memory:
+            self.accelerator_config.non_blocking = True
         if self.accelerator_config.dispatch_batches is None:
             self.accelerator_config.dispatch_batches = False  # it would stack a stream's batches of unequal lengths
 
     def _refuse_what_cannot_work(self) -> None:
-        parallelism = self.parallelism_config
         reasons = {
             "label_smoothing_factor": "it takes the labels from the model, which needs them for its hints",
             "use_liger_kernel": "its loss would skip the SCL head, and ours is already fused",
@@ -65,8 +67,7 @@ class BaseTrainingArguments(ExtendedArguments):
                 raise InputError(f"{name} cannot be used here: {reason}. Remove it.")
         if not self.average_tokens_across_devices:
             raise InputError("average_tokens_across_devices=False makes the loss depend on the ranks. Remove it.")
-        if parallelism is not None and parallelism.non_data_parallel_size > 1:
-            raise InputError("Tensor and context parallelism are not supported. Use DDP, ZeRO or FSDP2.")
+        refuse_model_parallelism(self.parallelism_config, self.deepspeed)
 
     @property
     def keeps_dtype(self) -> bool:

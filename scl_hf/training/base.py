@@ -12,12 +12,14 @@ import torch
 from accelerate.utils import broadcast
 from peft import PeftConfig
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from scl_hf.errors import DivergenceError, InputError
 from scl_hf.training.allocator import reusing_memory
 from scl_hf.training.arguments import BaseTrainingArguments
+from scl_hf.training.dealing import Dealer, deal
 from scl_hf.training.meter import Meter, mean_losses
 from scl_hf.training.saving import SavingTrainer
 from scl_hf.training.task import Task
@@ -61,6 +63,8 @@ class TaskTrainer(SavingTrainer):
         self.task, self.args = task, _converted(args, task.arguments_class)
         self.meter, self.eval_meter, self._timer = Meter(), Meter(), StepTimer()
         self._run_seconds = self._run_units = 0.0
+        self._step_losses: list[Tensor] = []
+        self._dealer: Dealer | None = None
 
         set_seed(self.args.seed)  # an adapter starts from random weights
         self.model, self.processing_class = task.prepare_model(
@@ -110,8 +114,22 @@ class TaskTrainer(SavingTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self.meter, self._timer.seconds, self._run_seconds, self._run_units = Meter(), 0.0, 0.0, 0.0
+        self._step_losses.clear()
         with reusing_memory(self.args.device):
             return super().train(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        if self.args.world_size > 1 and (balance := self.task.balancer(self.train_dataset)):
+            self._dealer = deal(loader, self.args.gradient_accumulation_steps, balance)
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        # On several ranks, the loader that skips does not pass the epoch on, and would shuffle as in the first.
+        dataloader.set_epoch(int(self.state.epoch))
+        if self._dealer is not None:
+            self._dealer.skipped = num_batches
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     def begin_epoch(self, epoch: int) -> None:
         if hasattr(self.train_dataset, "set_epoch"):  # accelerate tells a data set the epoch only on a single rank
@@ -130,11 +148,23 @@ class TaskTrainer(SavingTrainer):
     def _num_weights(self) -> int:
         return int(self.model.num_parameters(exclude_embeddings=True))
 
-    def check_gradient_norm(self, norm: Tensor | float) -> None:
-        if self.accelerator.mixed_precision != "fp16":  # its loss scaler expects overflows
-            self.require_finite("gradient", float(norm))
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._step_losses.append(super().training_step(*args, **kwargs))
+        return self._step_losses[-1]
 
-    def require_finite(self, name: str, value: float) -> None:
+    def check_gradient_norm(self, norm: Tensor | float | None) -> None:
+        """The one time that a step waits for the device. It reads the losses too, and nothing is saved before it."""
+        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        values, self._step_losses = self._step_losses, []
+        if isinstance(norm, Tensor):
+            *losses, norm = torch.stack([*values, norm.to(values[0].device).squeeze()]).tolist()
+        else:
+            losses = torch.stack(values).tolist()
+        self._require_finite("loss", sum(losses))
+        if norm is not None and self.accelerator.mixed_precision != "fp16":  # its loss scaler expects overflows
+            self._require_finite("gradient", norm)
+
+    def _require_finite(self, name: str, value: float) -> None:
         if not math.isfinite(value):
             raise DivergenceError(
                 f"The {name} is not finite ({value}) at step {self.state.global_step + 1}, so training has stopped. "

@@ -13,6 +13,7 @@ from scl_hf.data.outputs import Predictions
 from scl_hf.errors import InputError
 from scl_hf.training.arguments import BaseTrainingArguments, ObjectiveArguments
 from scl_hf.training.config import settings_of
+from scl_hf.training.dealing import Balance
 from scl_hf.training.keys import Given
 
 
@@ -115,6 +116,10 @@ class Task:
     def collator(self, processor: Any) -> Callable[[list[Any]], Any]:
         collate: Callable[[list[Any]], Any] = default_data_collator
         return collate
+
+    def balancer(self, dataset: Any) -> Balance | None:
+        """If the prepared examples differ in cost, how to split a step's into micro-batches that do not."""
+        return None
 
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         """Metrics from the model's totals, summed over batches and ranks. Losses and the rate are the trainer's."""

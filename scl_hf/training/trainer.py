@@ -94,7 +94,6 @@ class SCLTrainer(TaskTrainer, ResumingTrainer):
             inputs["noise_keys"] = fold(fold(inputs["noise_keys"], self.args.seed), self.state.global_step)
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         if model.training:
-            self.require_finite("loss", loss.item())  # before the backward pass, in which DeepSpeed also steps
             self.meter.add(outputs["totals"])
         else:
             # One row an example, so that the repeats which fill the last batch of each rank are dropped.

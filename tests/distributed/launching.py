@@ -20,6 +20,7 @@ def launch_script(config, ranks, script, *words):
         "PATH": path,
         "PYTHONPATH": str(CONFIGS.parent),
         "CUDA_VISIBLE_DEVICES": "",
+        "ACCELERATE_USE_CPU": str(config == "ddp"),  # accelerate would not shard with it; see rank.py
         "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
     }
     tiny.python(

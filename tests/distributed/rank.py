@@ -10,7 +10,9 @@ from accelerate import DistributedType, PartialState
 
 from scl_hf import SCLTrainer
 from scl_hf.cli.main import main
+from scl_hf.training import arguments
 
+arguments.launch_device = lambda use_cpu: torch.device("cpu")
 if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
 if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_FSDP") == "true":
@@ -23,6 +25,9 @@ train = SCLTrainer.train
 
 def recording_train(self, *args, **kwargs):
     loaded = sum(weight.numel() for weight in self.scl_model.model.layers.parameters() if weight.requires_grad)
+    if self.is_deepspeed_enabled:  # weights as small as these would otherwise never be released
+        zero = self.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"]
+        zero |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     result = train(self, *args, **kwargs)
     engine = self.model_wrapped
     facts = {
@@ -30,6 +35,8 @@ def recording_train(self, *args, **kwargs):
         "ranks": self.args.world_size,
         "stage": engine.zero_optimization_stage() if self.is_deepspeed_enabled else None,
         "loaded_whole": loaded > 0,
+        "released": not any(weight.numel() for weight in self.scl_model.parameters()),
+        "dealt": self._dealer is not None,
     }
     if self.is_world_process_zero():
         Path(self.args.output_dir, "facts.json").write_text(json.dumps(facts))

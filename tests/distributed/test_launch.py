@@ -76,7 +76,8 @@ def assert_same_run(folder, reference, tolerance=1e-4):
 def test_ranks_follow_the_trajectory_of_one_process(recipe, tmp_path, config, ranks, tied, wrapper, stage):
     base = ["--model_name_or_path", tiny.save_backbone(tmp_path / "base", tie_word_embeddings=tied)]
     facts = launch(config, ranks, recipe, tmp_path / "many", *base, accumulation=2 if ranks == 2 else 1)
-    assert facts == {"wrapper": wrapper, "ranks": ranks, "stage": stage, "loaded_whole": stage != 3}
+    sharding = {"stage": stage, "loaded_whole": stage != 3, "released": stage == 3}
+    assert facts == {"wrapper": wrapper, "ranks": ranks, "dealt": True, **sharding}
     assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *base))
 
 
@@ -101,11 +102,12 @@ def test_zero3_goes_on_from_an_scl_model_when_ranks_have_64_320_or_no_labels(rec
 @pytest.mark.parametrize(("config", "lora"), [("zero3", []), ("zero3", LORA), ("fsdp2", [])])
 def test_bf16_sharding_checkpointing_and_accumulation_train_and_resume(recipe, tmp_path, config, lora):
     weights = "adapter_model.safetensors" if lora else "model.safetensors"
-    words = ["--bf16", "--activation_checkpointing", "--save_steps=2", "--eval_on_start", "--learning_rate=1e-3"]
+    words = ["--bf16", "--activation_checkpointing", "--save_steps=3", "--eval_on_start", "--learning_rate=1e-3"]
     words += ["--head_learning_rate=1e-3", *lora, "--sample_prompts", "Say red"]
     launch(config, 2, recipe, tmp_path / "many", *words, accumulation=2)
     assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *words, "--bf16=false"), tolerance=0.05)
 
+    # It resumes from step 3, in the middle of the second epoch.
     shutil.copytree(tmp_path / "many", tmp_path / "resumed")
     (tmp_path / "resumed" / "checkpoint-4" / "complete").unlink()
     (tmp_path / "resumed" / weights).unlink()

@@ -17,7 +17,7 @@ from torch import Tensor
 from scl_hf.data.cache import code_version
 from scl_hf.data.hashing import hash_values
 from scl_hf.errors import InputError
-from scl_hf.training.hardware import default_device
+from scl_hf.training.launch import launch_device
 
 
 def join_processes() -> Any:
@@ -25,7 +25,7 @@ def join_processes() -> Any:
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or parse_flag_from_env("ACCELERATE_USE_FSDP"):
         raise InputError("Evaluation keeps a whole model on each device. Launch it with accelerate_configs/ddp.yaml.")
     # A process whose answers are all cached may wait for hours.
-    return PartialState(cpu=default_device().type == "cpu", timeout=timedelta(days=7))
+    return PartialState(cpu=launch_device().type == "cpu", timeout=timedelta(days=7))
 
 
 class CachedRank(CachingLM):

@@ -174,7 +174,6 @@ class TCSSLTrainer(TaskTrainer):
             guesses = self.teacher.model(pixel_values=weak).logits.float() if len(weak) else logits[:0]
         terms = losses(logits, guesses, inputs["labels"], inputs["partners"], inputs["weights"], self.args)
         loss = terms.total(self.args)
-        self.require_finite("loss", loss.item())
         counts = {"num_labels": logits.new_ones(1), "examples": logits.new_full((1,), len(logits))}
         self.meter.add(counts | {name: value[None] for name, value in zip(LOGGED, terms, strict=True)})
         return loss

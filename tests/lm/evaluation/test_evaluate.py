@@ -251,6 +251,7 @@ def test_two_processes_give_the_results_of_one(evaluate, scl_folder, data_dir, t
     words = [scl_folder, "--tasks", ",".join([*SOME, "rolling"]), "--denoising_steps=2", "--data_dir", data_dir]
     words += ["--include_path", f"{data_dir}/tasks", "--output_dir", tmp_path / "two"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    environment["ACCELERATE_USE_CPU"] = "true"
     tiny.python("-m", "accelerate.commands.launch", *launcher, "-m", "scl_hf", "evaluate", *words, env=environment)
     assert len(list(tmp_path.glob("two/cache/*.db"))) == 2
     *generated, rolling = evaluate(scl_folder, *SOME, "rolling", denoising_steps=2)
