@@ -8,7 +8,7 @@ from scl_hf.training.hardware import FloatType
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or hub id")
-    parser.add_argument("out", help="a new folder")
+    parser.add_argument("out", help="a folder that holds no model")
     parser.add_argument(
         "--dtype",
         choices=get_args(FloatType),

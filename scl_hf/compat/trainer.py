@@ -48,6 +48,9 @@ class HookedTrainer(Trainer):
         return arguments
 
     def _run_epoch(self, model: nn.Module, epoch: int, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # resumed from the last step, Trainer would make one more
+            self.control.should_training_stop = True
+            return
         self.begin_epoch(epoch)
         super()._run_epoch(model, epoch, **kwargs)
 

@@ -1,7 +1,6 @@
 """Merging an adapter into its base, and casting the result."""
 
 import logging
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
-from scl_hf.errors import InputError
+from scl_hf.data.outputs import model_folder
 from scl_hf.lm import format1
 from scl_hf.lm.adapters import attach_adapter
 from scl_hf.lm.backbone import is_quantized
@@ -22,23 +21,17 @@ logger = logging.getLogger(__name__)
 
 def export(name: str, destination: str | Path, dtype: str | None = None) -> None:
     """Save a whole stock model with its tokenizer. `dtype` defaults to the model's, and to float32 after a merge."""
-    destination = Path(destination).expanduser().resolve()
-    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
-        raise InputError(f"{destination} exists and is not an empty folder. Choose another, or remove it.")
-    model, tokenizer = load_for_inference(name, "auto", torch.device("cpu"))
-    config = model.config
-    if config.format_version == 1:
-        format1.check_foldable(config, name)
-    if config.denoises and (config.denoising_steps > 1 or config.start_from_noise):
-        logger.warning("Stock loaders and servers decode in one step from no hint, unlike the settings of %s.", name)
-    model = _merge(model) if isinstance(model, PeftModel) else model
-    model = format1.fold_head(model) if config.format_version == 1 else model
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:  # an interrupted export leaves no half model
-        folder = Path(scratch, "model")
-        (model.to(getattr(torch, dtype)) if dtype else model).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        folder.replace(destination)
+    with model_folder(Path(destination).expanduser()) as draft:
+        model, tokenizer = load_for_inference(name, "auto", torch.device("cpu"))
+        config = model.config
+        if config.format_version == 1:
+            format1.check_foldable(config, name)
+        if config.denoises and (config.denoising_steps > 1 or config.start_from_noise):
+            logger.warning("Stock loaders and servers decode in one step from no hint, unlike %s.", name)
+        model = _merge(model) if isinstance(model, PeftModel) else model
+        model = format1.fold_head(model) if config.format_version == 1 else model
+        (model.to(getattr(torch, dtype)) if dtype else model).save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
 
 
 def _merge(adapted: PeftModel) -> Any:

@@ -11,7 +11,7 @@ _MODEL = (
 _TOKENIZER = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
 _STATE = (
     *("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json", "tcssl.safetensors"),
-    *("global_step*/*_states.pt", "latest", "zero_to_fp32.py"),  # DeepSpeed
+    *("global_step*/*_states.pt", "latest", "zero_to_*.py"),  # DeepSpeed
     *("optimizer.bin", "pytorch_model_fsdp.bin", "*_0/*.distcp", "*_0/.metadata"),  # FSDP
     "complete",
 )

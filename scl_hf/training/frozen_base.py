@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from transformers.utils import CONFIG_NAME
 
 from scl_hf.data.hashing import hash_bytes, hash_values
 from scl_hf.errors import InputError
@@ -30,11 +31,17 @@ def describe_base(model: Any) -> dict[str, str] | None:
     }
 
 
-def check_base(checkpoint: Path, base: dict[str, str] | None) -> None:
+def check_base(checkpoint: Path, base: dict[str, str] | None, config: Any) -> None:
     """Values can be compared only if they are held alike: in another dtype, the same weights have other ones."""
     marker = checkpoint / MARKER
     saved = json.loads(marker.read_bytes() or b"{}").get("base") if marker.is_file() else None
-    if saved and base and saved["layout"] == base["layout"] and saved["values"] != base["values"]:
+    if saved and base:
+        changed = saved["layout"] == base["layout"] and saved["values"] != base["values"]
+    else:  # format 1 has only the config's checksum, of a single weight
+        file = checkpoint / CONFIG_NAME
+        stored = json.loads(file.read_bytes()) if base and file.is_file() else {}
+        changed = len({stored.get("backbone_checksum"), getattr(config, "backbone_checksum", None)} - {None}) > 1
+    if changed:
         raise InputError(
             f"The base model's weights have changed since {checkpoint} was trained on them. "
             "Restore them, or start a new run."

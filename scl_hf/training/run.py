@@ -106,7 +106,9 @@ def _make_trainer(recipe: Recipe, setup: Setup) -> tuple[Any, list[object]]:
 
 
 def _train(trainer: Any, setup: Setup, checkpoint: Path | None, show: Callable[[str], object]) -> dict[str, float]:
-    results: dict[str, float] = trainer.train(checkpoint and str(checkpoint)).metrics
+    metrics = trainer.train(checkpoint and str(checkpoint)).metrics
+    # Resumed from its last step, a run has measured no loss and no rate, and Trainer gives 0 for them.
+    results = {name: value for name, value in metrics.items() if value or not name.startswith("train_")}
     trainer.save_model(_internal_call=True)
     if setup.eval_dataset is not None:
         first = trainer.state.log_history[0]

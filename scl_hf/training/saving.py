@@ -98,7 +98,7 @@ class SavingTrainer(HookedTrainer):
         folder = self.output_folder
         self._check_kind(folder.path, ignore=folder.owns)
         if checkpoint:
-            check_base(checkpoint, self._base or describe_base(self.model))
+            check_base(checkpoint, self._base or describe_base(self.model), self.scl_model.config)
         foreign = any(name not in folder.files and not name.startswith(folder.name) for name in file_names(folder.path))
         names = self._rehearse_saving() if foreign else []
         folder.check([*names, *folder.names(MODEL), *other_names])

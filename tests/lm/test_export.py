@@ -96,8 +96,8 @@ def test_qlora_trains_evaluates_saves_reloads_and_exports(recipe, tmp_path):
     torch.testing.assert_close(tiny.logits(load_stock(tmp_path / "stock")), tiny.logits(model), rtol=0, atol=1e-3)
 
 
-def test_a_folder_with_files_is_not_overwritten(tmp_path):
-    with pytest.raises(InputError, match="not an empty folder"):
+def test_a_folder_with_a_model_is_not_overwritten(tmp_path):
+    with pytest.raises(InputError, match="already holds a model"):
         export(save(tiny.model(), tmp_path), tmp_path)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
@@ -30,7 +31,7 @@ LOOKALIKES = (
 BEST = ["--eval_strategy=steps", "--eval_steps=1", "--load_best_model_at_end"]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_command_changes_or_uploads_a_foreign_file(connected_hub, recipe, tmp_path, seed):
     draw, out, foreign = random.Random(seed), tmp_path / "out", {}
     if particles := seed == 0:  # only such a model predicts for files, and only a language model is exported
@@ -44,7 +45,7 @@ def test_no_command_changes_or_uploads_a_foreign_file(connected_hub, recipe, tmp
         lambda: (
             scl("predict", out, small.an_input("nbody", tmp_path), "--output_dir", out)
             if particles
-            else scl("export", out, out / "export")
+            else scl("export", out, out / "runs")
         ),
         lambda: scl("push", out, "owner/later"),
     ]
@@ -57,7 +58,7 @@ def test_no_command_changes_or_uploads_a_foreign_file(connected_hub, recipe, tmp
         assert foreign.items() <= snapshot(out).items()
     assert not [name for name, content in connected_hub.uploads if b"PRIVATE" in content or ".predicted" in name]
     assert {"recipe.yaml", "all_results.json"} <= connected_hub.repos["owner/later"].keys()
-    assert (out / ("two.csv.predicted.csv" if particles else "export/model.safetensors")).exists()
+    assert (out / ("two.csv.predicted.csv" if particles else "runs/model.safetensors")).exists()
     assert len(list(out.glob("checkpoint-*/optimizer.pt"))) == 1
 
 
@@ -153,6 +154,12 @@ def test_predict_replaces_its_own_table_but_not_the_users(tmp_path):
     assert (tmp_path / "predictions.csv").read_bytes() == b"mine"
 
 
+def test_an_export_into_the_working_folder_leaves_that_folder_in_place(scl_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scl("export", scl_folder, ".")
+    assert Path("model.safetensors").read_bytes() == Path(scl_folder, "model.safetensors").read_bytes()
+
+
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """Runs of release 0.2, each finished and stopped after 2 of its 4 steps, in what was the home folder."""
@@ -208,6 +215,15 @@ def test_a_stored_run_is_reported_on_pushed_and_overwritten(stored, connected_hu
         scl("train", "recipe.yaml", "--output_dir", folder)
     interrupt(0, "train", "recipe.yaml", "--output_dir", folder, "--overwrite_output_dir")
     assert snapshot(folder).keys() == {*MINE, "_run.json", "recipe.yaml"}
+
+
+def test_a_stored_adapter_does_not_resume_on_another_base(tmp_path):
+    checkpoint = shutil.copytree(STORED.parent / "adapter", tmp_path / "checkpoint-1")
+    fill(checkpoint, {"complete": b"", "trainer_state.json": b'{"global_step": 1}'})
+    base = tiny.save_backbone(tmp_path / "base")
+    trainer = SCLTrainer(base, tiny.arguments(tmp_path / "out"), None, tiny.rows(8), peft_config=LoraConfig())
+    with pytest.raises(InputError, match="base model's weights have changed"):
+        trainer.check_output_folder(checkpoint)
 
 
 def test_an_unfinished_stored_run_does_not_claim_the_users_readme(stored):

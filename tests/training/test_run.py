@@ -17,7 +17,7 @@ from scl_hf.errors import InputError, one_line
 from scl_hf.training.output_folder import OutputFolder
 from tests import tiny
 from tests.folders import interrupt, snapshot
-from tests.small import history, scl
+from tests.small import history, results, scl
 
 SAVING = ["--save_steps", "1", "--save_total_limit", "1"]
 KILLED = """
@@ -67,6 +67,19 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(recipe, tmp_path
     assert "checkpoint-2" in caplog.text
     main(["train", recipe, "--output_dir", str(tmp_path / "unbroken")])
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("steps", [3, 4], ids=["within an epoch", "at its end"])
+def test_a_run_stopped_after_its_last_step_finishes_without_another(recipe, tmp_path, monkeypatch, steps):
+    with monkeypatch.context() as patch:
+        patch.setattr(SCLTrainer, "save_state", lambda self: sys.exit(130))
+        with pytest.raises(SystemExit):
+            scl("train", recipe, "--max_steps", steps, "--lr_scheduler_type=constant")
+    before = (tmp_path / "out/model.safetensors").read_bytes()
+    scl("train", recipe, "--max_steps", steps, "--lr_scheduler_type=constant")
+    assert (tmp_path / "out/model.safetensors").read_bytes() == before
+    assert history(tmp_path / "out")[-1]["step"] == steps
+    assert "train_loss" not in results(tmp_path / "out")
 
 
 def test_a_finished_run_is_replaced_only_when_asked(recipe, tmp_path):
