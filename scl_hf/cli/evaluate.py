@@ -1,4 +1,4 @@
-"""Score a language model on MMLU, BBH, CRASS or any task of lm-eval, and another model on its test data."""
+"""Score a language model on your own test set or on lm-eval's tasks, and another model on its test data."""
 
 import argparse
 

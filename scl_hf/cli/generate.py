@@ -1,6 +1,7 @@
 """Answer a prompt, or chat in the terminal."""
 
 import argparse
+import os
 import re
 import sys
 from typing import Any, get_args
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or hub id: an SCL model, an adapter or a plain model")
     parser.add_argument("--prompt", help="without it, each line that you type is a turn of one chat")
     parser.add_argument("--system", help="a system message")
+    parser.add_argument("--tools", help="JSON or a JSON file: the tools to offer. In a chat, type each call's result")
     parser.add_argument("--denoising_steps", type=int, help="default: the model's")
     parser.add_argument("--max_new_tokens", type=int, default=512, help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
@@ -32,21 +34,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from scl_hf.lm.chat import answer
+    from scl_hf.lm.chat import answer, as_text
     from scl_hf.lm.inference import load_for_inference
 
-    settings = _settings(arguments)
+    settings, tools = _settings(arguments), _tools(arguments.tools)
     model, tokenizer = load_for_inference(arguments.model, arguments.dtype)
     if arguments.seed is not None:
         set_seed(arguments.seed)
-    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    messages: list[dict[str, Any]] = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    calls: list[dict[str, Any]] = []  # those that wait for their result
 
     @torch.inference_mode()
     def reply(prompt: str) -> None:
-        messages.append({"role": "user", "content": prompt})
         streamer = _Terminal(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        text = answer(model, tokenizer, messages, streamer=streamer, **settings)
-        messages.append({"role": "assistant", "content": text})
+        if not calls:
+            messages.append({"role": "user", "content": prompt})
+        else:
+            call = calls.pop(0)
+            messages.append({"role": "tool", "content": prompt, "name": call["function"]["name"]})
+        if not calls:
+            # A call can be read only once it is whole, so with tools nothing streams.
+            messages.append(
+                answer(model, tokenizer, messages, tools=tools, streamer=None if tools else streamer, **settings)
+            )
+            calls.extend(messages[-1].get("tool_calls", []))
+            if tools:
+                streamer.on_finalized_text(as_text(messages[-1]), stream_end=True)
 
     if arguments.prompt is not None:
         reply(arguments.prompt)
@@ -54,11 +67,31 @@ def run(arguments: argparse.Namespace) -> None:
     print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "")
+            line = input(("result> " if calls else "> ") if sys.stdin.isatty() else "")
         except EOFError:
             return
         if line.strip():
             reply(line)
+
+
+def _tools(given: str | None) -> list[dict[str, Any]] | None:
+    from scl_hf.data.json_reader import read_json
+    from scl_hf.lm.data.tools import read_tools
+
+    if given is None:
+        return None
+    try:
+        found = (
+            given
+            if given.lstrip().startswith(("[", "{"))
+            else [tool for _, tool in read_json(os.path.expanduser(given))]
+        )
+        tools = read_tools(found)
+    except InputError as error:
+        raise InputError(f"--tools: {error}") from None
+    if not tools or not all(isinstance(tool["function"], dict) and tool["function"].get("name") for tool in tools):
+        raise InputError('--tools: give a list of tools, each with a name, as in [{"name": "f", "parameters": {}}].')
+    return tools
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:

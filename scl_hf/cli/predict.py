@@ -1,4 +1,4 @@
-"""Predict for images, graphs or particles in files."""
+"""Answer a file of prompts, or predict for images, graphs or particles in files."""
 
 import argparse
 from dataclasses import dataclass
@@ -24,7 +24,6 @@ class Destination:
 def run(arguments: argparse.Namespace) -> None:
     from scl_hf.data.outputs import predictions_in
     from scl_hf.training.checkpoints import locate
-    from scl_hf.training.hardware import default_device
     from scl_hf.training.keys import build, convert_keys, describe, split_words
 
     task = keyed.task_of(arguments)
@@ -32,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     groups = (Destination, predictor.options) if predictor else (Destination,)
     keyed.help_if_asked(arguments, lambda: f"{USAGE}\n\n{describe(*groups)}")
     if predictor is None:
-        raise InputError(f"The task of {arguments.name} has no predictor for files. For text, use `scl generate`.")
+        raise InputError(f"The task of {arguments.name} has no predictor for files.")
     names, given = split_words(arguments.words, groups)
     values = convert_keys(given, groups, Path(), "an option for this model", "--help lists them.")
     if not names:
@@ -40,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     inputs, settings = [str(Path(name).expanduser()) for name in names], build(predictor.options, values)
     output_dir = Path(build(Destination, values).output_dir)
 
-    model, processor = task.open_model(locate(arguments.name))
+    model, processor = predictor.open_model(task, locate(arguments.name), settings)
     with predictions_in(output_dir) as outputs:
-        for text in predictor.predict_files(model.to(default_device()).eval(), processor, inputs, outputs, settings):
+        for text in predictor.predict_files(model, processor, inputs, outputs, settings):
             print("\n".join(map(printable, outputs.shown(text).split("\n"))), flush=True)

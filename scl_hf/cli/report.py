@@ -1,4 +1,4 @@
-"""Compare runs on one HTML page, with PNG plots."""
+"""Compare a run with its base model, or with other runs, on one HTML page."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,11 @@ from scl_hf.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a folder of `scl train` or `scl evaluate`; the first is the baseline"
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="a folder of `scl train` or `scl evaluate`, or a model's folder or hub id. The first is the baseline; "
+        "a fine-tuned language model alone is compared with its base model",
     )
     parser.add_argument("--output_dir", default="runs/report", help="default: %(default)s")
     parser.add_argument(
@@ -29,9 +33,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     report = write_report(arguments.runs, Path(arguments.output_dir).expanduser(), arguments.limit)
     for section in report.sections:
-        for comparison in section.comparisons:
-            print(printable(f"{section.title}, {comparison.metric}: {section.facts}"))
-            print(table(COLUMNS, comparison.rows()), end="\n\n")
+        print(printable(f"{section.title}: {section.facts}"))
+        for label, prompt_format in section.prompt_formats.items():
+            print(printable(f"{label} was prompted {prompt_format}."))
+        rows = [(comparison.metric, *row) for comparison in section.comparisons for row in comparison.rows()]
+        print(table(("metric", *COLUMNS), rows), end="\n\n")
     for note in report.notes:
         print(printable(note))
+    for word, subject, evidence in (verdict for section in report.sections for verdict in section.verdicts()):
+        print(printable(f"{word}: {subject}. {evidence}"))
     print(f"Saved {printable(report.path)}")

@@ -23,6 +23,7 @@ class Predictions:
 
     def __init__(self, record: FileRecord) -> None:
         self._record = record
+        self.folder = record.path  # for a hidden file that must outlive an interruption
 
     def __truediv__(self, name: str) -> Path:
         """Where to write the file `name`. Ask before the work, since a user's file of that name is refused."""

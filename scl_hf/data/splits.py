@@ -132,6 +132,16 @@ def _warn_of_overlap(train: Table, evaluation: Table) -> None:
         )
 
 
+def load_one_split(name: str, config: str | None, split: str | None, wanted: Wanted) -> Table:
+    """All examples of `split`, in order. Unset, it is the data set's only split, or else its test split."""
+    location = Location(path=name, name=config)
+    splits = find_splits(location, False, wanted)
+    split = split or (next(iter(splits)) if len(splits) == 1 else find_split("test", splits))
+    if split is None:
+        raise InputError(f"{name} has no test split, only {', '.join(splits)}. Name one of them, or one file.")
+    return Table(_open(location, splits, split, False))
+
+
 def load_splits(
     options: DataOptions, seed: int, wanted: Wanted = (), *, selecting: bool = False
 ) -> tuple[Rows, Rows | None]:

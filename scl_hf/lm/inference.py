@@ -35,3 +35,11 @@ def load_for_inference(
     if not tokenizer.encode("Answer", add_special_tokens=False):  # transformers makes an empty one from no files
         raise InputError(f"{name} has no tokenizer. Save the model's tokenizer into it.")
     return model.eval(), tokenizer
+
+
+def denoising_steps(model: Any, asked: int | None) -> int:
+    """The steps that were asked for, or else the model's own."""
+    steps = asked or (model.config.denoising_steps if model.config.denoises else 1)
+    if steps > 1 and not model.config.denoises:
+        raise InputError("This model was not trained with hints, so it cannot denoise. Leave out --denoising_steps.")
+    return int(steps)

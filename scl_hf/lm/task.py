@@ -19,7 +19,8 @@ from scl_hf.lm.backbone import is_quantized, name_of, stop_tokens
 from scl_hf.lm.chat import answer
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize, wanted_columns
-from scl_hf.lm.evaluation.scorer import BenchmarkScorer
+from scl_hf.lm.evaluation.predictor import AnswerPredictor
+from scl_hf.lm.evaluation.scorer import LanguageModelScorer
 from scl_hf.lm.fast.balancing import balancer
 from scl_hf.lm.loading import HUB_ARGUMENTS, auto_class, checksum
 from scl_hf.lm.model import SCLForCausalLM
@@ -46,7 +47,8 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0], skip_spec
 class CausalLMTask(Task):
     options = CausalLMOptions
     arguments_class = SCLTrainingArguments
-    scorer = BenchmarkScorer()
+    scorer = LanguageModelScorer(lambda options, args: _open(options, args)[2])
+    predictor = AnswerPredictor()
     unit = "tokens"
 
     def translate_keys(self, given: Given) -> tuple[Given, list[str]]:
@@ -161,7 +163,7 @@ def _sample_generations(prompts: list[str], trainer: Any) -> Iterator[str]:
     model, tokenizer = trainer.model.eval(), trainer.processing_class
     for prompt in prompts:
         reply = answer(model, tokenizer, [{"role": "user", "content": prompt}], max_new_tokens=64, do_sample=False)
-        yield f"> {prompt}\n{reply.strip()}"
+        yield f"> {prompt}\n{reply['content'].strip()}"
 
 
 def _check_trainable(model: Any, adapter: bool) -> None:

@@ -22,6 +22,7 @@ class Comparison:
     metric: str
     higher_is_better: bool | None
     scores: Sequence[Score]
+    description: str = ""
 
     @classmethod
     def of_results(cls, results: Sequence[tuple[str, Result]], metric: str) -> "Comparison":
@@ -30,7 +31,9 @@ class Comparison:
             Score(label, r.metrics[metric].value, r.sample(metric)) for label, r in results if metric in r.metrics
         ]
         first = results[0][1]
-        return cls(first.benchmark, metric, first.metrics[metric].higher_is_better, scores)
+        return cls(
+            first.benchmark, metric, first.metrics[metric].higher_is_better, scores, first.metrics[metric].description
+        )
 
     @property
     def in_percent(self) -> bool:
@@ -69,6 +72,12 @@ class Comparison:
             "" if difference is None else f"{self.shown(difference.low, '+')} to {self.shown(difference.high, '+')}",
             self.verdict(score),
         )
+
+    def sentence(self, score: Score) -> str:
+        """The evidence for a verdict."""
+        _, value, difference, interval, _ = self.row(score)
+        change = f"{difference}{' points' * self.in_percent}" + (f" (95% interval {interval})" if interval else "")
+        return f"{self.metric} is {value} against {self.row(self.scores[0])[1]}, a difference of {change}."
 
     def rows(self) -> list[tuple[str, ...]]:
         return [self.row(score) for score in self.scores]

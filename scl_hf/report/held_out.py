@@ -43,17 +43,22 @@ def is_finished(folder: Path) -> bool:
     return bool(_record(folder).get("finished"))
 
 
+def recipe_for_inference(folder: Path) -> Recipe:
+    stored_keys(str(folder))  # refuses a task whose code lies in the folder
+    recipe = load_recipe(str(folder / RECIPE), _FOR_INFERENCE)
+    recipe.args.model_init_kwargs = None  # the folder may be someone else's: it cannot ask for remote code or pickles
+    if getattr(recipe.options, "trust_remote_code", False):
+        recipe.options.trust_remote_code = False
+    keep_splits(recipe.options, _record(folder)["identity"])
+    return recipe
+
+
 def measure(folder: Path, limit: int | None = None) -> HeldOut:
     """Score the model in `folder` on the first `limit` held-out examples."""
     if not is_finished(folder):
         raise InputError("The run is not finished.")
-    stored_keys(str(folder))  # refuses a task whose code lies in the folder
-    recipe = load_recipe(str(folder / RECIPE), _FOR_INFERENCE)
+    recipe = recipe_for_inference(folder)
     task, options, args = recipe.task, recipe.options, recipe.args
-    args.model_init_kwargs = None  # the folder may be someone else's, so it cannot ask for remote code or pickles
-    if getattr(options, "trust_remote_code", False):
-        options.trust_remote_code = False
-    keep_splits(options, _record(folder)["identity"])
     setup = task.build(options, args)
     train, held_out, processor = setup.train_dataset, setup.eval_dataset, setup.processing_class
     if held_out is None:

@@ -16,6 +16,7 @@ class Sample:
 
     values: np.ndarray
     weights: np.ndarray | None = None
+    of_shares: bool = False  # an item is several right-or-wrong answers, and its value is the share of right ones
 
     @property
     def mean(self) -> float:
@@ -23,7 +24,7 @@ class Sample:
 
     @property
     def is_right_or_wrong(self) -> bool:
-        return bool((np.isclose(self.values, 0) | np.isclose(self.values, 1)).all())
+        return self.of_shares or bool((np.isclose(self.values, 0) | np.isclose(self.values, 1)).all())
 
 
 class Difference(NamedTuple):
@@ -37,7 +38,8 @@ class Difference(NamedTuple):
 
 
 def paired_difference(sample: Sample, baseline: Sample) -> Difference | None:
-    """`sample` minus `baseline`, on the same items. None if there are too few, or a value is not finite.
+    """`sample` minus `baseline`, on the same items. None if there are too few, a value is not finite, or the two
+    weigh the items differently, as a loss per token does under two tokenizers.
 
     Right-or-wrong items get Bonett and Price's interval, which adds one disagreement each way: without them, a few
     disagreements that happen to point one way would look certain. Other items get Student's.
@@ -45,16 +47,22 @@ def paired_difference(sample: Sample, baseline: Sample) -> Difference | None:
     differences, count = sample.values - baseline.values, len(sample.values)
     if count < 2 or not np.isfinite(differences).all():
         return None
+    if (
+        sample.weights is not None
+        and baseline.weights is not None
+        and not np.allclose(sample.weights, baseline.weights)
+    ):
+        return None
     # Where both ways of averaging give one of the two scores, that sample has no weights.
     weights = next((s.weights / s.weights.mean() for s in (sample, baseline) if s.weights is not None), np.ones(count))
     value = float(np.average(differences, weights=weights))
     if sample.is_right_or_wrong and baseline.is_right_or_wrong:
         differences, weights = np.append(differences, [1, -1]), np.append(weights, [1, 1])
-        reach = ndtri(UPPER_QUANTILE)
+        quantile = ndtri(UPPER_QUANTILE)
     else:
-        reach = stdtrit(count - 1, UPPER_QUANTILE) * np.sqrt(count / (count - 1))
+        quantile = stdtrit(count - 1, UPPER_QUANTILE) * np.sqrt(count / (count - 1))
     centre = np.average(differences, weights=weights)
-    radius = reach * np.linalg.norm(weights * (differences - centre)) / weights.sum()
+    radius = quantile * np.linalg.norm(weights * (differences - centre)) / weights.sum()
     return Difference(value, float(centre - radius), float(centre + radius))
 
 

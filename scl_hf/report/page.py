@@ -1,26 +1,23 @@
 """Putting the report together and writing it."""
 
 import base64
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from scl_hf.errors import EXPECTED, InputError, one_line
+from scl_hf.data.record import FileRecord, stamp
+from scl_hf.errors import InputError
 from scl_hf.report import plots
 from scl_hf.report.comparison import COLUMNS
-from scl_hf.report.held_out import measure
-from scl_hf.report.runs import Run, read_runs
-from scl_hf.report.sections import Section, benchmark_sections, held_out_sections
-from scl_hf.text import printable
-from scl_hf.training.paths import without_home
-
-logger = logging.getLogger(__name__)
+from scl_hf.report.measuring import measure_runs
+from scl_hf.report.runs import read_runs
+from scl_hf.report.sections import Section, held_out_sections, result_sections
 
 PAGE = "report.html"
-GENERATOR = "scl report, format 1"
+RECORD = ".scl-report.json"
 
 
 @dataclass(frozen=True)
@@ -30,50 +27,35 @@ class Report:
     notes: list[str]  # what is left out, and why
 
 
-def write_report(folders: Sequence[str], output_dir: Path, limit: int) -> Report:
-    """Compare the runs in `folders` with the first. Each trained model is run on `limit` held-out examples."""
-    runs, files = read_runs(folders), _own_files(output_dir)
-    output_dir.mkdir(parents=True, exist_ok=True)
-    for run in runs:
-        if limit and run.recipe:
-            _measure(run, limit)
-    sections = held_out_sections(runs) + benchmark_sections(runs)
+def write_report(names: Sequence[str], output_dir: Path, limit: int) -> Report:
+    """Compare the runs in `names` with the first. Each trained model is run on `limit` held-out examples."""
+    runs, record = read_runs(names), _ReportRecord(output_dir, RECORD)
+    record.check([PAGE, *(f"{name}.png" for name in plots.names())])
+    if limit:
+        measure_runs(runs, limit)
+    sections = result_sections(runs) + held_out_sections(runs)
     drawn = plots.draw(runs, [comparison for section in sections for comparison in section.comparisons])
-    notes = [f"{run.label}: {note}" for run in runs for note in run.notes]
+    notes = [f"{run.label}: {note}" for run in runs for note in dict.fromkeys(run.notes)]
+    if not (sections or drawn or notes):
+        raise InputError("There are no logs and no scores to show. Run `scl evaluate MODEL --dataset_name FILE` first.")
+    facts = {run.label: run.scorer.facts(run) if run.scorer else [] for run in runs}
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
-        generator=GENERATOR, runs=runs, sections=sections, plots=drawn, notes=notes, columns=COLUMNS
+        runs=runs, sections=sections, plots=drawn, notes=notes, facts=facts, columns=COLUMNS
     )
-    (output_dir / PAGE).write_text(page, encoding="utf-8", errors="backslashreplace")
-    for path in files:
-        path.unlink(missing_ok=True)  # an earlier report's plot would pass for this one's
-    for plot in drawn:
-        (output_dir / f"{plot.name}.png").write_bytes(plot.png)
+    with record.writing("report", last=PAGE) as draft:
+        (draft / PAGE).write_text(page, encoding="utf-8", errors="backslashreplace")
+        for plot in drawn:
+            (draft / f"{plot.name}.png").write_bytes(plot.png)
     return Report(output_dir / PAGE, sections, notes)
 
 
-def _own_files(output_dir: Path) -> list[Path]:
-    """The plots of an earlier report. Other files with a report's names are the user's, and are not replaced."""
-    page, images = output_dir / PAGE, [output_dir / f"{name}.png" for name in plots.names()]
-    earlier = page.read_bytes() if page.is_file() else b""
-    if f'content="{GENERATOR}"'.encode() not in earlier:
-        foreign = [path for path in (page, *images) if path.exists()]
-    else:
-        foreign = [path for path in images if path.exists() and f'id="{path.stem}"'.encode() not in earlier]
-    if foreign:
-        raise InputError(f"{foreign[0]} is not from an earlier report. Move it, or choose another --output_dir.")
-    return images
-
-
-def _measure(run: Run, limit: int) -> None:
-    logger.info("Running %s on its held-out examples", printable(run.label))
-    try:
-        run.held_out = measure(run.folder, limit)
-    except EXPECTED as error:  # the logged curves need neither data nor weights
-        reason = one_line(error)
-        if isinstance(error, OSError):
-            reason += " If the recipe names its model or data by a relative path, run this where you trained."
-        reason = " ".join(map(without_home, reason.split()))
-        run.notes.append(f"No held-out scores, hinted curves or curves by steps. {reason}")
+class _ReportRecord(FileRecord):
+    def migrate(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A report of format 1 has no record, but its page names its plots."""
+        page = (self.path / PAGE).read_bytes() if (self.path / PAGE).is_file() else b""
+        images = [f"{name}.png" for name in plots.names() if f'<figure id="{name}"'.encode() in page]
+        names = [*images, PAGE] if b'content="scl report, format 1"' in page else []
+        return {"files": {name: ["report", stamp(self.path / name)] for name in names}}

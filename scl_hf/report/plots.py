@@ -28,9 +28,9 @@ STYLE: Any = {
     "grid.alpha": 0.25,
     "savefig.dpi": 130,
 }
-WIDTH, PANEL_HEIGHT, PANELS_A_ROW = 9.6, 3.3, 2
+WIDTH, PANEL_HEIGHT, PANELS_PER_ROW = 9.6, 3.3, 2
 LINES, MARKERS = ("-", "--", ":"), "osD^v"
-MOST_MARKERS = 30
+MAX_MARKERS = 30
 
 Panel = Sequence[Mapping[int, float]]  # a curve for each name in the legend, which may be empty
 
@@ -63,6 +63,7 @@ def draw(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> list[Plot]:
 
 
 def _figures(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> Iterator[tuple[str, str, str, Figure | None]]:
+    runs = [run for run in runs if run.history or run.held_out]
     labels = [run.label for run in runs]
 
     def logged(key: str) -> Panel:
@@ -118,19 +119,19 @@ def _diagnosed(runs: Sequence[Run], kind: str, mark: str) -> dict[str, Panel]:
     }
 
 
-def _label(text: str, width: int) -> str:
+def _wrapped(text: str, width: int) -> str:
     return textwrap.fill(printable(text), width)
 
 
-def _curves(names: Sequence[str], panels: Mapping[str, Panel], across: str) -> Figure | None:
+def _curves(names: Sequence[str], panels: Mapping[str, Panel], x_label: str) -> Figure | None:
     panels = {title: curves for title, curves in panels.items() if any(curves)}
     if not panels:
         return None
-    columns, rows = min(len(panels), PANELS_A_ROW), -(-len(panels) // PANELS_A_ROW)
+    columns, rows = min(len(panels), PANELS_PER_ROW), -(-len(panels) // PANELS_PER_ROW)
     figure = Figure((WIDTH, rows * PANEL_HEIGHT + 0.5 + 0.1 * len(names)), layout="constrained")
     lines = {}
     for number, (title, curves) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, number, title=_label(title, 50), xlabel=across)
+        axes = figure.add_subplot(rows, columns, number, title=_wrapped(title, 50), xlabel=x_label)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         for index, curve in enumerate(curves):
             if curve:
@@ -139,10 +140,10 @@ def _curves(names: Sequence[str], panels: Mapping[str, Panel], across: str) -> F
                     f"{MARKERS[index % len(MARKERS)]}{LINES[index % len(LINES)]}",
                     color=f"C{index}",  # a run looks the same in every plot
                     markerfacecolor="none",  # which leaves equal values beneath visible
-                    markevery=1 + len(curve) // MOST_MARKERS,
+                    markevery=1 + len(curve) // MAX_MARKERS,
                 )
     shown = sorted(lines)
-    labels = [_label(names[index], 32) for index in shown]
+    labels = [_wrapped(names[index], 32) for index in shown]
     figure.legend([lines[index] for index in shown], labels, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
@@ -161,12 +162,12 @@ def _differences(comparisons: Sequence[Comparison]) -> Figure | None:
     for axes, (comparison, rows) in zip(grid[:, 0], found, strict=True):
         scale, unit = (100, ", in points") if comparison.in_percent else (1, "")
         title = f"{comparison.subject}: {comparison.metric}{unit}, against {comparison.scores[0].label}"
-        axes.set_title(_label(title, 75), loc="left")
+        axes.set_title(_wrapped(title, 75), loc="left")
         axes.axvline(0, color="black", linewidth=1)
         for place, (_, difference) in enumerate(rows):
             colour = "C0" if difference.is_clear else "grey"
             axes.plot([scale * difference.low, scale * difference.high], [place, place], "|-", color=colour)
             axes.plot(scale * difference.value, place, "o", color=colour)
-        axes.set_yticks(range(len(rows)), [_label(label, 32) for label, _ in rows])
+        axes.set_yticks(range(len(rows)), [_wrapped(label, 32) for label, _ in rows])
         axes.set_ylim(len(rows) - 0.4, -0.6)
     return figure

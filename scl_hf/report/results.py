@@ -1,8 +1,8 @@
-"""One model's result on one benchmark, and how it is stored."""
+"""One model's result on one benchmark or test set, and how it is stored."""
 
 import json
-from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from scl_hf.data.hashing import hash_file, hash_values
 from scl_hf.errors import InputError
 from scl_hf.report.intervals import Sample
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only adds fields, whose defaults suit format 1
 IN_MODEL = "_evaluation"  # Trainer does not upload names that start with an underscore
 SUMMARY, ANSWERS = "results.json", "answers.jsonl"
 
@@ -20,11 +20,12 @@ SUMMARY, ANSWERS = "results.json", "answers.jsonl"
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     task: str
-    index: int
+    index: int  # of the example, which may hold several questions
     question: str
     gold: str
     answer: Any  # generated text, or log-likelihoods
-    scores: dict[str, float]
+    scores: dict[str, float]  # of the metrics that apply to this question
+    weights: dict[str, float] = field(default_factory=dict)  # where a metric's is not 1, such as a count of tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,27 +33,29 @@ class Metric:
     value: float
     higher_is_better: bool | None
     by_task: dict[str, float]
+    description: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """Who answered."""
+    """Which model answered, and how."""
 
     model: str
     model_hash: str
     weight_files_hash: str | None
     denoising_steps: int
     dtype: str
+    prompt_format: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
     benchmark: str
     provenance: Provenance
-    protocol: dict[str, Any]
+    protocol: dict[str, Any]  # a user's test set has a `summary`, and the `settings` that score a model on it
     questions_hash: str  # of every prompt and gold answer: results that share it can be paired
     first_prompt: str
-    metrics: dict[str, Metric]
+    metrics: dict[str, Metric]  # the most telling first
     answers: list[Answer]
 
     @property
@@ -62,12 +65,19 @@ class Result:
         return f"{name}-{self.provenance.model_hash[:12]}-{self.questions_hash[:8]}"
 
     def sample(self, metric: str) -> Sample | None:
-        """The metric's value for each question, if it is their mean over questions or over tasks."""
-        if any(metric not in answer.scores for answer in self.answers):
+        """The metric's value for each example, if it is their mean over questions or over tasks."""
+        examples = defaultdict(list)  # the questions of one example are not independent, so they count as one item
+        for answer in self.answers:
+            if metric in answer.scores:
+                examples[answer.task, answer.index].append((answer.scores[metric], answer.weights.get(metric, 1)))
+        if not examples:
             return None
-        values = np.array([answer.scores[metric] for answer in self.answers])
-        sizes = Counter(answer.task for answer in self.answers)
-        samples = Sample(values), Sample(values, np.array([1 / sizes[answer.task] for answer in self.answers]))
+        weights = np.array([sum(weight for _, weight in scores) for scores in examples.values()], dtype=float)
+        values = np.array([sum(value * weight for value, weight in scores) for scores in examples.values()]) / weights
+        of_shares = all(value in (0, 1) for scores in examples.values() for value, _ in scores)
+        sizes = Counter(task for task, _ in examples)
+        by_task = np.array([1 / sizes[task] for task, _ in examples])
+        samples = Sample(values, None if (weights == 1).all() else weights, of_shares), Sample(values, by_task)
         return next((s for s in samples if np.isclose(s.mean, self.metrics[metric].value, 1e-9, 1e-12)), None)
 
     def save(self, output_dir: Path) -> Path:
@@ -104,9 +114,12 @@ def weight_files_hash(folder: Path) -> str | None:
     return hash_values([hash_file(str(path)) for path in files]) if files else None
 
 
+def default_output_dir(model: str) -> Path:
+    return Path(model, IN_MODEL) if Path(model).is_dir() else Path("runs/evaluations", model.replace("/", "--"))
+
+
 def make_output_dir(model: str, asked: str | None) -> Path:
-    default = Path(model, IN_MODEL) if Path(model).is_dir() else Path("runs/evaluations", model.replace("/", "--"))
-    folder = Path(asked or default).expanduser()
+    folder = Path(asked or default_output_dir(model)).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -14,6 +14,7 @@ from scl_hf.errors import InputError
 from scl_hf.training.arguments import BaseTrainingArguments, ObjectiveArguments
 from scl_hf.training.config import settings_of
 from scl_hf.training.dealing import Balance
+from scl_hf.training.hardware import default_device
 from scl_hf.training.keys import Given
 
 
@@ -62,6 +63,11 @@ class Predictor(Protocol):
     """The work of `scl predict`. `options` is a dataclass of its keys, and `settings` is an instance of it."""
 
     options: type = PredictionOptions
+
+    def open_model(self, task: "Task", name: str, settings: Any) -> tuple[Any, Any]:
+        """The model, ready to run, and its processor."""
+        model, processor = task.open_model(name)
+        return model.to(default_device()).eval(), processor
 
     def predict_files(
         self, model: Any, processor: Any, inputs: Sequence[str], output_dir: Predictions, settings: Any

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from scl_hf.cli.main import main
+from scl_hf.lm.evaluation import options
 from scl_hf.report import plots
 from scl_hf.report.held_out import measure
 from scl_hf.report.page import write_report
@@ -32,7 +33,9 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
-def train(recipe, tmp_path):
+def train(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(options, "MAX_NEW_TOKENS", 8)  # these models never stop
+
     def train(name, *words):
         main(["train", recipe, "--output_dir", str(tmp_path / name), *words])
         return tmp_path / name
@@ -65,7 +68,8 @@ def test_a_report_has_every_plot_inside_it_and_marks_the_hinted_ones(train, tmp_
     assert Page(html).sources == [f"data:image/png;base64,{base64.b64encode(image).decode()}" for image in images]
     assert "(hinted: the model sees the true label)" in html
     assert not report.notes
-    for comparison, key in zip(report.sections[0].comparisons, ["eval_loss", "eval_mean_token_accuracy"], strict=True):
+    assert [group.title for group in report.sections[0].answers] == ["Regressions", "Improvements", "Unchanged"]
+    for comparison, key in zip(report.sections[-1].comparisons, ["eval_loss", "eval_mean_token_accuracy"], strict=True):
         expected = [json.loads((run / "all_results.json").read_text())[key] for run in runs]
         assert [score.value for score in comparison.scores] == pytest.approx(expected, rel=1e-5)
 
@@ -158,9 +162,17 @@ def test_a_report_replaces_an_earlier_one_but_no_file_of_the_users(tmp_path, mon
         main(words)
         assert (tmp_path / "loss.png").exists() == bool(drawn)
     (tmp_path / "loss.png").write_text("mine")
-    with pytest.raises(SystemExit, match=r"loss\.png is not from an earlier report"):
+    with pytest.raises(SystemExit, match=r"loss\.png was not written by scl-hf"):
         main(words)
     assert (tmp_path / "loss.png").read_text() == "mine"
+
+
+def test_a_report_of_format_1_is_replaced_with_its_plots(tmp_path, undrawn):
+    exams.result("model", [1, 0]).save(tmp_path / "run")
+    (tmp_path / "report.html").write_text('<meta name="generator" content="scl report, format 1"><figure id="loss">')
+    (tmp_path / "loss.png").write_text("ours")
+    assert "quiz" in write_report([str(tmp_path / "run")], tmp_path, 0).path.read_text()
+    assert not (tmp_path / "loss.png").exists()
 
 
 @pytest.mark.parametrize(("state", "message"), [(None, "no log and no results"), ("{", "is damaged")])

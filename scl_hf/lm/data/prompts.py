@@ -74,7 +74,7 @@ class PromptEncoder:
         if isinstance(row, Row):
             with located(row):
                 return self.read(row.values)
-        _, _, example, is_bad = self._recognize(row)
+        _, _, example, is_bad = self.recognize(row)
         if isinstance(example, str):
             prompts = [Prompt(self.tokenizer.encode(example))]
         elif isinstance(example, Chat):
@@ -105,7 +105,7 @@ class PromptEncoder:
             return self.tokenizer.response_template
         return response_template(self.tokenizer, self.renderer.info)
 
-    def _recognize(self, row: dict[str, Any]) -> Reading:
+    def recognize(self, row: dict[str, Any]) -> Reading:
         values = self.recognizer.standardize(row)
         if self.recognizer.find_format(values) is None:
             values |= {answer: "" for question, answer in _NO_ANSWER.items() if question in values}

@@ -8,11 +8,12 @@ import numpy as np
 
 from scl_hf.data.hashing import hash_values
 from scl_hf.lm.evaluation.catalog import shown_name
+from scl_hf.lm.evaluation.options import EvaluationOptions
 from scl_hf.report.results import Answer, Metric, Provenance, Result
 
 
 def collect(
-    name: str, tasks: Mapping[str, Any], output: Mapping[str, Any], provenance: Provenance, limit: int | None
+    name: str, tasks: Mapping[str, Any], output: Mapping[str, Any], provenance: Provenance, options: EvaluationOptions
 ) -> Iterator[Result]:
     """One result for `name`, or one for each of its tasks if it is a tag or a group with no score of its own."""
     for unit, members in ({name: sorted(tasks)} if _values(output, name) else {task: [task] for task in tasks}).items():
@@ -23,11 +24,16 @@ def collect(
                 questions.setdefault((task, sample["doc_id"]), []).append(sample)
         first = next(iter(questions.values()))[0]
         shots = first["doc"].get("scl_protocol") or {"shots": output["n-shot"].get(members[0])}
+        protocol = shots | {"limit": options.limit}
+        asked = [(key, samples[0]["arguments"], str(samples[0]["target"])) for key, samples in questions.items()]
+        if options.apply_chat_template:  # models with different templates can still be paired
+            protocol["chat_template"] = True
+            asked = [(key, samples[0]["doc_hash"], str(protocol)) for key, samples in questions.items()]
         yield Result(
             benchmark=shown_name(unit),
             provenance=provenance,
-            protocol=shots | {"limit": limit},
-            questions_hash=hash_values([(key, s[0]["arguments"], str(s[0]["target"])) for key, s in questions.items()]),
+            protocol=protocol,
+            questions_hash=hash_values(asked),
             first_prompt=str(first["arguments"][0][0]),
             metrics=_metrics(output, unit, members),
             answers=[_answer(task, tasks[task], samples) for (task, _), samples in questions.items()],

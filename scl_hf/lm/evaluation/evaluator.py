@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 
 from scl_hf.errors import InputError, require
 
@@ -16,15 +15,18 @@ except ImportError:
 from scl_hf.compat.lm_eval_output import quiet_lm_eval
 from scl_hf.lm.evaluation.catalog import load_tasks, seed_as_stock, shown_name
 from scl_hf.lm.evaluation.collection import collect
-from scl_hf.lm.evaluation.identity import model_hash
-from scl_hf.lm.evaluation.models import open_model
+from scl_hf.lm.evaluation.harness import SharingLM
+from scl_hf.lm.evaluation.identity import model_hash, provenance
 from scl_hf.lm.evaluation.options import EvaluationOptions
-from scl_hf.lm.evaluation.ranks import CachedRank, join_processes
-from scl_hf.report.results import Provenance, Result, make_output_dir, weight_files_hash
+from scl_hf.lm.evaluation.processes import join_processes
+from scl_hf.lm.evaluation.ranks import CachedRank
+from scl_hf.lm.inference import denoising_steps, load_for_inference
+from scl_hf.report.results import Result, make_output_dir
 from scl_hf.training.checkpoints import locate
-from scl_hf.training.paths import without_home
 
 logger = logging.getLogger(__name__)
+
+BATCH_SIZE = 16
 
 
 class Evaluator:
@@ -34,20 +36,21 @@ class Evaluator:
         name, self.options, self.processes = locate(model), options, join_processes()
         with quiet_lm_eval():
             self.tasks = load_tasks(options)
-            self._check_shares()
-            self.lm = open_model(name, options, self.processes.device)
-        steps = getattr(self.lm, "denoising_steps", 1)
-        self.provenance = Provenance(
-            model=without_home(name),
-            model_hash=model_hash(self.lm.model, self.lm.tokenizer, steps),
-            weight_files_hash=weight_files_hash(Path(name)) if self.processes.is_main_process else None,
-            denoising_steps=steps,
-            dtype=str(self.lm.model.dtype).removeprefix("torch."),
+            self._check_questions_per_process()
+            network, tokenizer = load_for_inference(
+                name, options.dtype_on(self.processes.device), self.processes.device
+            )
+            steps = denoising_steps(network, options.denoising_steps)
+            self.lm = SharingLM(network, tokenizer, options.batch_size or BATCH_SIZE, steps)
+        if options.apply_chat_template and not tokenizer.chat_template:
+            raise InputError(f"{model} has no chat template. Leave out --apply_chat_template.")
+        self.provenance = provenance(
+            name, network, model_hash(network, tokenizer, steps, options.apply_chat_template), steps
         )
         self.output_dir = make_output_dir(name, options.output_dir)
         (self.output_dir / "cache").mkdir(exist_ok=True)
 
-    def _check_shares(self) -> None:
+    def _check_questions_per_process(self) -> None:
         ranks = self.processes.num_processes
         for name, task in (item for loaded in self.tasks.values() for item in loaded["tasks"].items()):
             if ranks > 1 and min(len(task.eval_docs), self.options.limit or ranks) < ranks:
@@ -66,9 +69,11 @@ class Evaluator:
                         task_dict=loaded,
                         limit=self.options.limit,
                         bootstrap_iters=0,
+                        apply_chat_template=self.options.apply_chat_template,
+                        fewshot_as_multiturn=self.options.apply_chat_template,
                         confirm_run_unsafe_code=self.options.confirm_run_unsafe_code,
                     )
                 if output is not None:
-                    for result in collect(name, loaded["tasks"], output, self.provenance, self.options.limit):
+                    for result in collect(name, loaded["tasks"], output, self.provenance, self.options):
                         result.save(self.output_dir)
                         yield result

@@ -6,20 +6,20 @@ from functools import partial
 from typing import Any
 
 import torch
-from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from scl_hf.lm.evaluation.batching import similar_lengths
+from scl_hf.compat.lm_eval_model import TokenLevelHFLM, TokenRequest
+from scl_hf.lm.batching import similar_lengths
 from scl_hf.lm.evaluation.prefix import SharedPrefix
 
 # Roughly how many tokens take as long as starting one more forward pass. A batch may hold that much padding a pass.
 PASS_IN_TOKENS = {"cpu": 32, "accelerator": 512}
 
 
-class SharingLM(HFLM):
+class SharingLM(TokenLevelHFLM):
     """For an `SCLForCausalLM`, with or without a head or an adapter. Prompts, cuts and stops stay lm-eval's."""
 
     def __init__(self, model: Any, tokenizer: Any, batch_size: int, denoising_steps: int) -> None:
@@ -49,12 +49,14 @@ class SharingLM(HFLM):
                 answers.update(zip(indices, answer([requests[index] for index in indices]), strict=True))
         return [answers[index] for index in range(len(requests))]
 
-    def _shared_prefix(self, rows: Sequence[Sequence[int]], longest: int) -> SharedPrefix:
-        return SharedPrefix(self.model, rows, min(longest, self.max_length) if self._shares else 0)
+    def _shared_prefix(self, sequences: Sequence[Sequence[int]], longest: int) -> SharedPrefix:
+        return SharedPrefix(self.model, sequences, min(longest, self.max_length) if self._shares else 0)
 
-    def _batches(self, rows: Sequence[Sequence[int]], passes: int) -> Iterator[list[int]]:
+    def _batches(self, sequences: Sequence[Sequence[int]], passes: int) -> Iterator[list[int]]:
         padding = passes * PASS_IN_TOKENS["cpu" if self.device.type == "cpu" else "accelerator"]
-        return similar_lengths([min(len(row), self.max_length) for row in rows], self.batch_size, padding)
+        return similar_lengths(
+            [min(len(sequence), self.max_length) for sequence in sequences], self.batch_size, padding
+        )
 
     def _generate(self, requests: list[Any]) -> list[str]:
         prompts = [self.tok_encode(request.args[0]) for request in requests]
@@ -68,38 +70,38 @@ class SharingLM(HFLM):
         del self._prefix
         return [answers[index] for index in range(len(requests))]
 
-    def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **settings: Any) -> Any:
+    def generation_arguments(self, input_ids: Tensor, settings: dict[str, Any]) -> dict[str, Any]:
         defaults = self.model.generation_config
-        # Transformers repeats the rows for these, but not a cache that it is given.
+        # Transformers repeats the sequences for these, but not a cache that it is given.
         repeats = (settings.get(name, getattr(defaults, name)) for name in ("num_beams", "num_return_sequences"))
         if self._attends_only and all(count in (None, 1) for count in repeats):
-            cache = self._prefix.cache_for(context, settings["attention_mask"], fresh=1)
+            cache = self._prefix.cache_for(input_ids, settings["attention_mask"], fresh=1)
             settings |= {"cache": cache, "cache_implementation": None}
-        return super()._model_generate(context, max_length, stop, denoising_steps=self.denoising_steps, **settings)
+        return settings | {"denoising_steps": self.denoising_steps}
 
-    def _loglikelihood_tokens(
-        self, requests: Sequence[tuple[Any, list[int], list[int]]], **kwargs: Any
-    ) -> list[tuple[float, bool]]:
-        """Requests that feed the model the same tokens, as one-token options do, share a row."""
+    def score_continuations(self, requests: Sequence[TokenRequest], **kwargs: Any) -> list[tuple[float, bool]]:
+        """Requests that feed the model the same tokens, as one-token options do, share a sequence."""
         if not self._attends_only:
             self._progress.update(len(requests))
-            return list(super()._loglikelihood_tokens(requests, **kwargs))
-        askers = defaultdict(list)
+            return super().score_continuations(requests, **kwargs)
+        requests_of = defaultdict(list)
         for index, (_text, context, continuation) in enumerate(requests):
             if not context or not 0 < len(continuation) <= self.max_length:
                 raise ValueError(f"Cannot score {len(continuation)} tokens after {len(context)}: {_text!r:.200}")
-            askers[tuple((context + continuation)[-self.max_length - 1 : -1])].append(index)
-        rows = list(askers)
-        scored = [max(len(requests[index][2]) for index in askers[row]) for row in rows]
-        prefix = self._shared_prefix(rows, min(len(row) - count for row, count in zip(rows, scored, strict=True)))
+            requests_of[tuple((context + continuation)[-self.max_length - 1 : -1])].append(index)
+        sequences = list(requests_of)
+        scored = [max(len(requests[index][2]) for index in requests_of[sequence]) for sequence in sequences]
+        prefix = self._shared_prefix(
+            sequences, min(len(sequence) - count for sequence, count in zip(sequences, scored, strict=True))
+        )
 
         answers = {}
-        for batch in self._batches(rows, passes=1):
-            results = self._log_probabilities([rows[i] for i in batch], [scored[i] for i in batch], prefix)
-            for row, log_probabilities in zip(batch, results, strict=True):
-                for index in askers[rows[row]]:
+        for batch in self._batches(sequences, passes=1):
+            results = self._log_probabilities([sequences[i] for i in batch], [scored[i] for i in batch], prefix)
+            for number, log_probabilities in zip(batch, results, strict=True):
+                for index in requests_of[sequences[number]]:
                     text, _context, continuation = requests[index]
-                    answers[index] = _judge(log_probabilities[-len(continuation) :], continuation)
+                    answers[index] = _score_continuation(log_probabilities[-len(continuation) :], continuation)
                     if text is not None:  # the windows of a rolling request have none
                         self.cache_hook.add_partial("loglikelihood", text, answers[index])
                         self._progress.update()
@@ -107,13 +109,13 @@ class SharingLM(HFLM):
 
     @torch.no_grad()
     def _log_probabilities(
-        self, rows: Sequence[Sequence[int]], scored: list[int], prefix: SharedPrefix
+        self, sequences: Sequence[Sequence[int]], scored: list[int], prefix: SharedPrefix
     ) -> Iterator[Tensor]:
-        """For each row, the hint-free distributions at its last `scored` positions: [scored, vocabulary]."""
-        tensors = [torch.tensor(row, device=self.device) for row in rows]
+        """For each sequence, the hint-free distributions at its last `scored` positions: [scored, vocabulary]."""
+        tensors = [torch.tensor(sequence, device=self.device) for sequence in sequences]
         input_ids, mask = (
             pad_sequence(part, batch_first=True, padding_side="left")
-            for part in (tensors, [torch.ones_like(row) for row in tensors])
+            for part in (tensors, [torch.ones_like(sequence) for sequence in tensors])
         )
         cache = prefix.cache_for(input_ids, mask, fresh=max(scored))
         start = cache.get_seq_length()
@@ -129,7 +131,7 @@ class SharingLM(HFLM):
         return (part.log_softmax(-1, dtype=torch.float32) for part in logits.split(scored))
 
 
-def _judge(log_probabilities: Tensor, continuation: list[int]) -> tuple[float, bool]:
+def _score_continuation(log_probabilities: Tensor, continuation: list[int]) -> tuple[float, bool]:
     """The continuation's log-likelihood, and whether greedy decoding gives it."""
     tokens = torch.tensor(continuation, device=log_probabilities.device)
     return float(log_probabilities.gather(1, tokens[:, None]).sum()), bool(

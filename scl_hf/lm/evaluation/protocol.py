@@ -24,8 +24,8 @@ def score(doc: Mapping[str, Any], replies: Sequence[str]) -> dict[str, float]:
     return {"acc": float(replies[0].strip().startswith(doc["gold"]))}
 
 
-def _splits(exam: questions.Exam, **facts: int) -> dict[str, Dataset]:
+def _splits(task: questions.TaskQuestions, **facts: int) -> dict[str, Dataset]:
     """Each document carries the facts of the protocol, so that they also show in stock lm-eval's samples."""
-    protocol = {"shots": len(exam.shots), "shots_from": exam.shots_from, **facts}
-    shared = {"preamble": exam.preamble, "scl_protocol": protocol}
-    return {"test": Dataset.from_list([question._asdict() | shared for question in exam.questions])}
+    protocol = {"shots": len(task.shots), "shots_from": task.shots_from, **facts}
+    shared = {"preamble": task.preamble, "scl_protocol": protocol}
+    return {"test": Dataset.from_list([question._asdict() | shared for question in task.questions])}

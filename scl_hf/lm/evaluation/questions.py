@@ -25,7 +25,7 @@ class Question(NamedTuple):
     gold: str
 
 
-class Exam(NamedTuple):
+class TaskQuestions(NamedTuple):
     """The questions of one task, and what comes before each of them."""
 
     questions: list[Question]
@@ -38,7 +38,7 @@ class Exam(NamedTuple):
         return self.heading + "".join(f"{shot.text} {shot.gold}\n\n" for shot in self.shots)
 
 
-def mmlu(subject: str, data_dir: str | None) -> Exam:
+def mmlu(subject: str, data_dir: str | None) -> TaskQuestions:
     def questions(split: str, least: int) -> list[Question]:
         path = find_file("mmlu", f"all/{split}-00000-of-00001.parquet", data_dir)
         found = _mmlu_by_subject(path, hash_file(path)).get(subject, [])
@@ -48,7 +48,7 @@ def mmlu(subject: str, data_dir: str | None) -> Exam:
 
     # The two spaces before the subject are INSTRUCTEVAL's.
     heading = f"The following are multiple choice questions (with answers) about  {subject.replace('_', ' ')}.\n\n"
-    return Exam(questions("test", 1), questions("dev", MMLU_SHOTS)[:MMLU_SHOTS], "the dev split", heading)
+    return TaskQuestions(questions("test", 1), questions("dev", MMLU_SHOTS)[:MMLU_SHOTS], "the dev split", heading)
 
 
 @lru_cache(maxsize=2)
@@ -62,7 +62,7 @@ def _mmlu_by_subject(path: str, content_hash: str) -> dict[str, list[Question]]:
     return dict(subjects)
 
 
-def bbh(name: str, data_dir: str | None, shots: int) -> Exam:
+def bbh(name: str, data_dir: str | None, shots: int) -> TaskQuestions:
     path = find_file("bbh", f"{name}.json", data_dir)
     _, content = next(read_json(path), (0, {}))
     examples = content.get("examples")
@@ -76,7 +76,7 @@ def bbh(name: str, data_dir: str | None, shots: int) -> Exam:
     return _first_as_shots(questions, shots, path)
 
 
-def crass(data_dir: str | None, seed: int) -> Exam:
+def crass(data_dir: str | None, seed: int) -> TaskQuestions:
     table, shots_file = find_crass(data_dir)
     questions = read_crass(table, seed)
     if shots_file is None:
@@ -84,7 +84,7 @@ def crass(data_dir: str | None, seed: int) -> Exam:
     shots = [_crass_shot(row, f"{shots_file}, row {number}") for number, row in read_json(shots_file)]
     if len(shots) != CRASS_SHOT_COUNT:
         raise InputError(f"{shots_file} has {len(shots)} rows. Give {CRASS_SHOT_COUNT}, or remove the file.")
-    return Exam(questions, shots, CRASS_SHOTS)
+    return TaskQuestions(questions, shots, CRASS_SHOTS)
 
 
 def read_crass(path: str, seed: int) -> list[Question]:
@@ -112,10 +112,10 @@ def _crass_shot(row: Mapping[str, Any], place: str) -> Question:
     return _multiple_choice(f"{premise} {question}", options, options.index(answer), place)
 
 
-def _first_as_shots(questions: list[Question], shots: int, path: str) -> Exam:
+def _first_as_shots(questions: list[Question], shots: int, path: str) -> TaskQuestions:
     if len(questions) <= shots:
         raise InputError(f"{path} has {len(questions)} questions, so none is left after {shots} shots. Add some.")
-    return Exam(questions[shots:], questions[:shots], "the first rows, left out of the score" if shots else "")
+    return TaskQuestions(questions[shots:], questions[:shots], "the first rows, left out of the score" if shots else "")
 
 
 def _multiple_choice(text: str, options: Sequence[str] | None, correct: Any, place: str) -> Question:

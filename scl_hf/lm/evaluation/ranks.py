@@ -3,13 +3,11 @@
 import json
 import sqlite3
 from contextlib import closing
-from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
-from accelerate.utils import gather, gather_object, parse_flag_from_env
+from accelerate.utils import gather, gather_object
 from lm_eval.api.model import CachingLM
 from sqlitedict import SqliteDict
 from torch import Tensor
@@ -17,15 +15,6 @@ from torch import Tensor
 from scl_hf.data.cache import code_version
 from scl_hf.data.hashing import hash_values
 from scl_hf.errors import InputError
-from scl_hf.training.launch import launch_device
-
-
-def join_processes() -> Any:
-    """The state of `accelerate launch`, or of this process alone."""
-    if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or parse_flag_from_env("ACCELERATE_USE_FSDP"):
-        raise InputError("Evaluation keeps a whole model on each device. Launch it with accelerate_configs/ddp.yaml.")
-    # A process whose answers are all cached may wait for hours.
-    return PartialState(cpu=launch_device().type == "cpu", timeout=timedelta(days=7))
 
 
 class CachedRank(CachingLM):

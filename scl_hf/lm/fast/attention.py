@@ -75,11 +75,16 @@ def _mask(name: str, **kwargs: Any) -> Any:
     return _PackedMask(batch, notes, kwargs.get("local_size"))
 
 
+def stock_attention(name: str, module: nn.Module) -> Any:
+    """Each architecture has an eager attention of its own."""
+    return sys.modules[type(module).__module__].eager_attention_forward if name == "eager" else _STOCK[name]
+
+
 def _attention(
     name: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     """The stock implementation `name`, applied to each document. [1, heads, tokens, d] -> [1, tokens, heads, d]"""
-    stock = sys.modules[type(module).__module__].eager_attention_forward if name == "eager" else _STOCK[name]
+    stock = stock_attention(name, module)
     if not isinstance(attention_mask, _PackedMask):
         result: tuple[Tensor, Tensor | None] = stock(module, query, key, value, attention_mask, **kwargs)
         return result

@@ -2,6 +2,7 @@ import importlib
 import json
 import os
 import pickle
+import re
 import runpy
 import shutil
 import socket
@@ -149,6 +150,24 @@ def test_a_plain_model_of_another_architecture_is_scored(evaluate, tmp_path):
     assert result.answers[0].answer == tokenizer.decode(tokens, skip_special_tokens=True)
 
 
+def test_in_a_chat_template_shots_are_turns_and_models_with_other_templates_are_paired(evaluate, tmp_path):
+    results = []
+    for name in ("one", "two"):
+        tokenizer, folder = tiny.tokenizer(), saved(tiny.backbone(), tmp_path / name)
+        turns = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+        tokenizer.chat_template = f"<s>{name}{turns}<assistant>"
+        tokenizer.save_pretrained(folder)
+        results += evaluate(folder, "choice", apply_chat_template=True, limit=2)
+    (plain,) = evaluate(folder, "choice", limit=2)
+    assert re.findall(r"<(\w\w+)>", results[1].first_prompt) == ["system", *["user", "assistant"] * 3]
+    assert results[0].questions_hash == results[1].questions_hash != plain.questions_hash
+    assert results[0].folder_name != results[1].folder_name
+
+    ids = torch.tensor(tokenizer.encode(results[1].first_prompt + "a", add_special_tokens=False))
+    expected = tiny.backbone()(ids[None]).logits[0, -2].log_softmax(-1)[ids[-1]].item()
+    assert results[1].answers[0].answer[0][0] == pytest.approx(expected, abs=1e-4)
+
+
 def test_other_tasks_keep_their_metrics_and_only_means_can_be_paired(evaluate, scl_folder):
     choice, rolling = evaluate(scl_folder, "choice", "rolling", num_fewshot=1, limit=4)
     assert (choice.protocol["shots"], list(choice.metrics)) == (1, ["acc", "acc_norm"])
@@ -167,6 +186,7 @@ def test_other_tasks_keep_their_metrics_and_only_means_can_be_paired(evaluate, s
         (["--data_dir", "."], "CRASS_FTM_main_data_set.csv does not exist"),
         (["--denoising_steps", "5"], "not trained with hints"),
         (["--num_fewshot", "2"], "--bbh_shots"),
+        (["--apply_chat_template"], "has no chat template"),
         (["--tasks", "risky"], "--confirm_run_unsafe_code"),
         pytest.param(["--tasks", "helaswag"], "Did you mean hellaswag", marks=pytest.mark.slow),
     ],
@@ -205,7 +225,7 @@ def test_a_result_survives_saving_and_a_newer_or_damaged_one_is_refused(tmp_path
     (folder / "answers.jsonl").write_text("")
     with pytest.raises(InputError, match="0 of 3 answers"):
         Result.load(folder)
-    (folder / "results.json").write_text('{"format_version": 2}')
+    (folder / "results.json").write_text('{"format_version": 3}')
     with pytest.raises(InputError, match="newer scl-hf"):
         Result.load(folder)
 

@@ -8,7 +8,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from scl_hf import SCLForCausalLM
-from scl_hf.lm.evaluation.batching import MAX_TOKENS, similar_lengths
+from scl_hf.lm.batching import MAX_TOKENS, similar_lengths
 from scl_hf.lm.evaluation.harness import SharingLM
 from tests import tiny
 
