@@ -13,6 +13,7 @@ from scl_hf.training.model import SCLModel
 
 if TYPE_CHECKING:
     from scl_hf.lm.arguments import SCLTrainingArguments
+    from scl_hf.lm.trainer import SCLTrainer
     from scl_hf.report.scoring import SplitScorer
     from scl_hf.tasks.tcssl.arguments import TCSSLTrainingArguments
     from scl_hf.tasks.tcssl.collator import TCSSLDataCollator
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from scl_hf.tasks.tcssl.tracker import TimeConsistencyTracker
     from scl_hf.tasks.tcssl.trainer import TCSSLTrainer
     from scl_hf.training.task import Predictor, Setup, Task
-    from scl_hf.training.trainer import SCLTrainer
 
 __all__ = [
     "ConvNetConfig",
@@ -53,7 +53,7 @@ _ON_FIRST_USE = {
     "Predictor": "training.task",
     "Setup": "training.task",
     "SplitScorer": "report.scoring",
-    "SCLTrainer": "training.trainer",
+    "SCLTrainer": "lm.trainer",
     "SCLTrainingArguments": "lm.arguments",
     "TCSSLDataCollator": "tasks.tcssl.collator",
     "TCSSLTrainer": "tasks.tcssl.trainer",

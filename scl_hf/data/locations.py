@@ -47,7 +47,8 @@ class Location:
     data_files: Any = None
     split: str = "train"
     columns: list[str] | None = None
-    fraction: float | None = None
+    fraction: float | None = None  # its share of the mixture
+    weight: float | None = None  # the share of its own examples that is used
 
 
 def listed(value: Any) -> list[Any]:

@@ -17,7 +17,7 @@ class DataOptions:
     test_as_validation: bool = option(False, "The split named test is for validation, and may select checkpoints.")
     dataset_streaming: bool = option(False, "Read examples while training, and prepare nothing ahead.")
     datasets: list[dict[str, Any]] | None = option(
-        None, "A mixture: entries with path, and optionally name, data_dir, data_files, split, columns and fraction."
+        None, "A mixture: entries with path, and optionally name, data_dir, data_files, split, columns, and a share."
     )
     eval_dataset_name: str | list[str] | None = option(None, "Where to evaluate; written like dataset_name.")
     eval_size: float | None = option(

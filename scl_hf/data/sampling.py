@@ -16,20 +16,20 @@ DEFAULT_CAP = 500
 STREAM_POOL = 10_000
 
 
-def _sample(table: Table, count: int, seed: int) -> Table:
+def sample(table: Table, count: int, seed: int) -> Table:
     return table.select(np.random.default_rng(seed).permutation(len(table))[:count])
 
 
 def subset(rows: Rows, count: int | None, seed: int) -> Rows:
     if count is None:
         return rows
-    return replace(rows, limit=count) if isinstance(rows, Stream) else _sample(rows, count, seed)
+    return replace(rows, limit=count) if isinstance(rows, Stream) else sample(rows, count, seed)
 
 
 def mixed(tables: Sequence[Table], fractions: Sequence[float], seed: int) -> list[Table]:
     """The largest mixture with these shares in which no example is repeated."""
     scale = min(len(table) / fraction for table, fraction in zip(tables, fractions, strict=True) if fraction)
-    return [_sample(table, round(fraction * scale), seed) for table, fraction in zip(tables, fractions, strict=True)]
+    return [sample(table, round(fraction * scale), seed) for table, fraction in zip(tables, fractions, strict=True)]
 
 
 def mark_held_out(hashes: np.ndarray, size: float | None, seed: int) -> np.ndarray:

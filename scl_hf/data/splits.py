@@ -12,7 +12,7 @@ from scl_hf.data.columns import Wanted
 from scl_hf.data.locations import Location, Splits, find_splits, listed
 from scl_hf.data.options import DataOptions
 from scl_hf.data.rows import Part, Rows, Stream, Table
-from scl_hf.data.sampling import hold_out, mixed, subset
+from scl_hf.data.sampling import hold_out, mixed, sample, subset
 from scl_hf.data.sources import FileSource
 from scl_hf.data.split_names import find_split, split_of
 from scl_hf.errors import InputError
@@ -121,6 +121,21 @@ def _in_proportion(strands: list[list[Part]], locations: list[Location], seed: i
     return [list(table.parts) for table in mixed([Table(strand) for strand in strands], fractions, seed)]
 
 
+def _weighted(parts: list[Part], location: Location, streaming: bool, seed: int) -> list[Part]:
+    if location.weight in (None, 1):
+        return parts
+    if (
+        streaming
+        or location.fraction is not None
+        or not (isinstance(location.weight, float | int) and 0 <= location.weight < 1)
+    ):
+        raise InputError(
+            f"{location.path} has the weight {location.weight}. Give the share of its examples to use, from 0 to 1, "
+            "with neither a fraction nor dataset_streaming."
+        )
+    return list(sample(table := Table(parts), int(location.weight * len(table)), seed).parts)
+
+
 def _warn_of_overlap(train: Table, evaluation: Table) -> None:
     if len(shared := np.flatnonzero(np.isin(evaluation.row_hashes(), train.row_hashes()))):
         logger.warning(
@@ -152,7 +167,8 @@ def load_splits(
     training, evaluation = [], list(named)
     for location in locations:
         splits = find_splits(location, streaming, [location.columns] if location.columns else wanted)
-        training.append(_without_files(_open(location, splits, location.split, streaming), named))
+        parts = _without_files(_open(location, splits, location.split, streaming), named)
+        training.append(_weighted(parts, location, streaming, seed))
         if not named and (split := _evaluation_split(splits, options, selecting, location.split)):
             evaluation.append(_open(location, splits, split, streaming))
     if any(location.fraction is not None for location in locations):

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from scl_hf.lm.fast.lean_layers import lean_layers
 from scl_hf.lm.fast.loss import TokenScores
 from scl_hf.lm.fast.packing import PackedBatch, TokenStates
 from scl_hf.lm.head import DenoisingHead
+from scl_hf.lm.neftune import with_neftune_noise
 from scl_hf.lm.running import Encoded
 from scl_hf.lm.teacher_forcing import token_cases
 from scl_hf.lm.wrapper import BackboneWrapper
@@ -205,6 +206,7 @@ class SCLForCausalLM(BackboneWrapper):
         num_items_in_batch: Tensor | int | None = None,
         loss_only: bool = False,
         packed_batch: PackedBatch | None = None,
+        neftune_noise_alpha: float | None = None,
         **kwargs: Any,
     ) -> Any:
         """As in any causal language model, and:
@@ -229,6 +231,10 @@ class SCLForCausalLM(BackboneWrapper):
             mask = torch.ones(inputs.shape[:2]) if padding_mask is None else padding_mask[:, -inputs.shape[1] :]
             batch = PackedBatch.of(mask, position_ids, labels, input_ids)
         batch = batch and batch.to(inputs.device)
+        if neftune_noise_alpha and self.training and batch and input_ids is not None:
+            keys = fresh_keys(len(inputs), inputs.device) if noise_keys is None else noise_keys
+            inputs = with_neftune_noise(self.get_input_embeddings()(input_ids), batch, keys, neftune_noise_alpha)
+            name, batch = "inputs_embeds", replace(batch, prefixes=None)  # with their noise, beginnings differ
         if labels is not None:
             self.runner.losses()  # its check runs the backbone, which is best done before the batch does
             if self.training and self.config.router_weight:

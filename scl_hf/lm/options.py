@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import torch
 from transformers import BitsAndBytesConfig
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from scl_hf.data import DataOptions
 from scl_hf.errors import require
@@ -38,8 +37,7 @@ class CausalLMOptions(DataOptions):
         arguments = self.hub_arguments() | {name: value for name, value in chosen.items() if value is not None}
         if self.load_in_4bit or self.load_in_8bit:
             require("bitsandbytes", "quantize")
-            if not is_deepspeed_zero3_enabled():
-                arguments["device_map"] = {"": str(args.device)}
+            arguments |= args.placement()
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=self.load_in_4bit,
                 load_in_8bit=self.load_in_8bit,

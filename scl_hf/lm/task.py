@@ -25,7 +25,8 @@ from scl_hf.lm.fast.balancing import balancer
 from scl_hf.lm.loading import HUB_ARGUMENTS, auto_class, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
-from scl_hf.lm.trl_keys import translate_keys
+from scl_hf.lm.trainer import SCLTrainer
+from scl_hf.lm.trl_keys import translate_recipe
 from scl_hf.training.adapters import refuse_second_adapter
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.config import settings_of
@@ -47,12 +48,13 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0], skip_spec
 class CausalLMTask(Task):
     options = CausalLMOptions
     arguments_class = SCLTrainingArguments
+    trainer_class = SCLTrainer
     scorer = LanguageModelScorer(lambda options, args: _open(options, args)[2])
     predictor = AnswerPredictor()
     unit = "tokens"
 
     def translate_keys(self, given: Given) -> tuple[Given, list[str]]:
-        return translate_keys(given)
+        return translate_recipe(given)
 
     def build(self, options: CausalLMOptions, args: SCLTrainingArguments) -> Setup:
         tokenizer, train, held_out = _open(options, args)

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from accelerate.utils import parse_flag_from_env
 
@@ -29,6 +29,8 @@ def without_secrets(values: dict[str, Any]) -> dict[str, Any]:
 @dataclass
 class BaseTrainingArguments(ExtendedArguments):
     """`TrainingArguments` with our defaults, which refuses what our trainers cannot do."""
+
+    supported_by_task: ClassVar[tuple[str, ...]] = ()
 
     output_dir: str | None = option(None, "Where the model, checkpoints and results go.")
     bf16: bool | None = option(None, "Mixed precision in bf16. By default on where the hardware has it.")
@@ -58,12 +60,12 @@ class BaseTrainingArguments(ExtendedArguments):
     def _refuse_what_cannot_work(self) -> None:
         reasons = {
             "label_smoothing_factor": "it takes the labels from the model, which needs them for its hints",
-            "use_liger_kernel": "its loss would skip the SCL head, and ours is already fused",
-            "neftune_noise_alpha": "it scales its noise by the row's length, which rows without padding change",
+            "use_liger_kernel": "it is for language models",
+            "neftune_noise_alpha": "it is for language models",
             "remove_unused_columns": "it would drop columns that the task's collator reads",
         }
         for name, reason in reasons.items():
-            if getattr(self, name):
+            if getattr(self, name) and name not in self.supported_by_task:
                 raise InputError(f"{name} cannot be used here: {reason}. Remove it.")
         if not self.average_tokens_across_devices:
             raise InputError("average_tokens_across_devices=False makes the loss depend on the ranks. Remove it.")

@@ -60,7 +60,7 @@ class TaskTrainer(SavingTrainer):
             raise InputError("compute_loss_func cannot replace this trainer's own loss. Leave it out.")
         if kwargs.get("model_init") is not None:
             raise InputError("model_init is not supported, since the model is fitted to the data once. Pass a model.")
-        self.task, self.args = task, _converted(args, task.arguments_class)
+        self.task, self.args = task, converted_arguments(args, task.arguments_class)
         self.meter, self.eval_meter, self._timer = Meter(), Meter(), StepTimer()
         self._run_seconds = self._run_units = 0.0
         self._step_losses: list[Tensor] = []
@@ -213,7 +213,7 @@ class TaskTrainer(SavingTrainer):
         broadcast([buffer for norm in norms for buffer in norm.buffers()])
 
 
-def _converted(args: TrainingArguments | None, kind: type[BaseTrainingArguments]) -> BaseTrainingArguments:
+def converted_arguments(args: TrainingArguments | None, kind: type[BaseTrainingArguments]) -> Any:
     if args is None or isinstance(args, kind):
         return args or kind()
     # Also takes the keys that we share with another subclass, such as TRL's `max_length`, where they were set.

@@ -1,4 +1,4 @@
-"""`SCLTrainer`: the Hugging Face Trainer, for any SCL model."""
+"""The trainer of any SCL model."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -19,14 +19,8 @@ from scl_hf.training.registry import default_task, get_task
 from scl_hf.training.task import Task
 
 
-class SCLTrainer(TaskTrainer, ResumingTrainer):
-    """Trains an SCL model on raw or prepared examples. Takes `Trainer`'s arguments, and:
-
-    Args:
-        model: an SCL model, a plain model to wrap, or the name of either or of an adapter.
-        peft_config: train an adapter, and with it the model's head.
-        task: needed only for a task of your own that has a collator or metrics.
-    """
+class ConsistencyTrainer(TaskTrainer, ResumingTrainer):
+    """Trains with the loss of the model's own `forward`, and fixes each example's noise. `SCLTrainer` extends it."""
 
     def __init__(
         self,
@@ -108,4 +102,4 @@ class SCLTrainer(TaskTrainer, ResumingTrainer):
 
 
 def trainer_class(task: Task) -> Any:
-    return task.trainer_class or SCLTrainer
+    return task.trainer_class or ConsistencyTrainer

@@ -1,6 +1,7 @@
 """Converting batches in several processes, in order."""
 
 import multiprocessing
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -25,6 +26,7 @@ def _convert(batch: list[Row]) -> Converted:
 
 
 def convert_all(converter: Converter, batches: Iterable[list[Row]], processes: int) -> Iterator[Converted]:
+    processes = min(processes, os.cpu_count() or 1)  # the recipe may come from a larger machine
     # Any other start method would run the user's script again in each worker.
     if processes <= 1 or "fork" not in multiprocessing.get_all_start_methods():
         yield from map(converter, batches)
