@@ -55,7 +55,7 @@ COMMON = {
     "disable_tqdm": True,
 }
 # SCL trains at the control's best rate, so that no difference comes from the grid.
-LEARNING_RATES, CONSISTENCY_WEIGHTS = (3e-5, 5e-5, 1e-4), (0.25, 1.0, 4.0)
+LEARNING_RATES, CONSISTENCY_WEIGHTS = (3e-5, 5e-5, 1e-4), (0.1, 1.0, 32.0)
 PARTS = ("pair", "ablations", "epochs", "benchmarks")
 # The paper gives no value for the consistency weight, so these keep the chosen one.
 PAPER = {"hint_dropout": 0.0, "label_passes": 2, "start_from_noise": True, "denoising_steps": 5}
