@@ -20,6 +20,16 @@ def backbone(architecture="llama", seed=0, **overrides):
     return model
 
 
+def counting_backbone(vocab_size=32):
+    """Each token is followed by the next of the vocabulary, which a drafter can learn and prompt lookup cannot copy."""
+    model = backbone(vocab_size=vocab_size, num_hidden_layers=2)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data.zero_()
+        layer.mlp.down_proj.weight.data.zero_()
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data.roll(1, 0)
+    return model
+
+
 def drafter(model, seed=0, **settings):
     torch.manual_seed(seed)
     made = Drafter(DrafterConfig.for_backbone(model.config, **{"draft_vocab_size": 4, "block_size": 5} | settings))

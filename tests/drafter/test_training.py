@@ -14,7 +14,7 @@ from tests.drafter import drafting
 PROMPT = 4
 
 
-def own_answers(model, count, seed=0, length=8):
+def own_answers(model, count, seed=0, length=11):
     prompts = torch.randint(2, model.config.vocab_size, (count, PROMPT), generator=torch.Generator().manual_seed(seed))
     texts = model.generate(prompts, max_new_tokens=length, pad_token_id=0).tolist()
     return [{"input_ids": text, "labels": [-100] * PROMPT + text[PROMPT:]} for text in texts]
@@ -28,15 +28,13 @@ def trainer(folder, model, count=16, **overrides):
 
 @pytest.mark.parametrize("objective", ["scl", "supervised"])
 def test_training_gains_tokens_a_pass_on_new_prompts_and_leaves_the_backbone_alone(tmp_path, objective):
-    model = drafting.backbone(vocab_size=48, num_hidden_layers=2)
-    for layer in model.model.layers:  # each token then follows from the last alone, which a few steps can learn
-        layer.self_attn.o_proj.weight.data.zero_()
+    model = drafting.counting_backbone()
     weights = {name: weight.clone() for name, weight in model.state_dict().items()}
-    run = trainer(tmp_path, model, 32, objective=objective, max_steps=10, learning_rate=5e-2)
+    run = trainer(tmp_path, model, 32, objective=objective, max_steps=8, learning_rate=3e-2)
     before = run.evaluate()
     run.train()
     after = run.evaluate()
-    assert after["eval_tokens_per_pass"] > 1.3 * max(before["eval_tokens_per_pass"], after["eval_lookup_tokens_per_pass"])
+    assert after["eval_tokens_per_pass"] > 1.5 * max(before["eval_tokens_per_pass"], after["eval_lookup_tokens_per_pass"])
     assert bool(tiny.logged(run.state.log_history, "consistency_loss")) == (objective == "scl")
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert all(weight.grad is None for weight in model.parameters())
