@@ -15,3 +15,5 @@ activation_checkpointing: true
 eval_strategy: epoch
 save_steps: 200
 save_total_limit: 2
+
+train_drafter: true

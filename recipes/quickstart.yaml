@@ -15,3 +15,7 @@ sample_prompts:
   - Suggest a name for a small bakery.
   - Explain what a volcano is.
   - Give one tip for sleeping better.
+
+# A drafter makes the model generate faster. Leaving out the model's own answers keeps this run short.
+train_drafter: true
+drafter_kwargs: {answers: data, num_train_epochs: 3, max_eval_prompts: 12}

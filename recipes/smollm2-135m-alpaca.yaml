@@ -14,3 +14,5 @@ warmup_steps: 0.05
 eval_on_start: true
 save_steps: 50
 save_total_limit: 1
+
+train_drafter: true

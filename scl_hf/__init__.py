@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from scl_hf.drafter import Drafter
 from scl_hf.lm import SCLConfig, SCLForCausalLM
 from scl_hf.tasks.mis import IndependentSetConfig, SCLForIndependentSet
 from scl_hf.tasks.nbody import NBodyConfig, SCLForNBody
@@ -13,6 +14,7 @@ from scl_hf.training.model import SCLModel
 
 if TYPE_CHECKING:
     from scl_hf.lm.arguments import SCLTrainingArguments
+    from scl_hf.lm.drafting.trainer import DrafterTrainer, DrafterTrainingArguments
     from scl_hf.lm.trainer import SCLTrainer
     from scl_hf.report.scoring import SplitScorer
     from scl_hf.tasks.tcssl.arguments import TCSSLTrainingArguments
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
 __all__ = [
     "ConvNetConfig",
     "ConvNetForImageClassification",
+    "Drafter",
+    "DrafterTrainer",
+    "DrafterTrainingArguments",
     "IndependentSetConfig",
     "NBodyConfig",
     "Predictor",
@@ -50,6 +55,8 @@ __all__ = [
 
 # Importing a task's folder, above, registers the task and its models. Serving a model needs none of these.
 _ON_FIRST_USE = {
+    "DrafterTrainer": "lm.drafting.trainer",
+    "DrafterTrainingArguments": "lm.drafting.trainer",
     "Predictor": "training.task",
     "Setup": "training.task",
     "SplitScorer": "report.scoring",

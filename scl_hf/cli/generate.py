@@ -10,6 +10,7 @@ import torch
 from transformers import TextStreamer, set_seed
 
 from scl_hf.core import check_denoising_steps
+from scl_hf.drafter import REPEATABLE_DRAFT_TOKENS, Drafter
 from scl_hf.errors import InputError
 from scl_hf.training.hardware import FloatType
 
@@ -29,18 +30,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     parser.add_argument("--top_p", type=float, default=1.0, help="default: %(default)s")
     parser.add_argument("--repetition_penalty", type=float, default=1.0, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+    parser.add_argument("--seed", type=int, help="makes the answer repeatable")
+    parser.add_argument(
+        "--drafter", default="true", help="false, or a drafter's folder or hub id; default: the model's"
+    )
     parser.add_argument("--dtype", choices=get_args(FloatType), help="default: bfloat16 where it is fast, else float32")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from scl_hf.lm.chat import answer, as_text
     from scl_hf.lm.inference import load_for_inference
+    from scl_hf.training.checkpoints import locate
 
     settings, tools = _settings(arguments), _tools(arguments.tools)
     model, tokenizer = load_for_inference(arguments.model, arguments.dtype)
     if arguments.seed is not None:
         set_seed(arguments.seed)
+        settings["draft_tokens"] = REPEATABLE_DRAFT_TOKENS
+    switch = {"true": True, "false": False}.get(arguments.drafter.lower())
+    settings["drafter"] = Drafter.from_pretrained(locate(arguments.drafter)) if switch is None else switch
     messages: list[dict[str, Any]] = [{"role": "system", "content": arguments.system}] if arguments.system else []
     calls: list[dict[str, Any]] = []  # those that wait for their result
 

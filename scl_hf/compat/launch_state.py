@@ -13,7 +13,9 @@ SHARDING_VARIABLES = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
 @contextmanager
 def without_sharding() -> Iterator[None]:
     """Within the block, models load whole and a new trainer uses DDP. Afterwards the old trainer works as before."""
-    states = [(kind._shared_state, dict(kind._shared_state)) for kind in (AcceleratorState, GradientState, PartialState)]
+    states = [
+        (kind._shared_state, dict(kind._shared_state)) for kind in (AcceleratorState, GradientState, PartialState)
+    ]
     variables = {name: os.environ.pop(name) for name in SHARDING_VARIABLES if name in os.environ}
     config = deepspeed._hf_deepspeed_config_weak_ref
     deepspeed.unset_hf_deepspeed_config()

@@ -2,7 +2,7 @@
 
 from scl_hf.drafter.config import DrafterConfig
 from scl_hf.drafter.decoding import generate
-from scl_hf.drafter.model import Drafter
-from scl_hf.drafter.pacing import max_drafted_sequences
+from scl_hf.drafter.model import FOLDER, Drafter
+from scl_hf.drafter.pacing import REPEATABLE_DRAFT_TOKENS, max_drafted_sequences
 
-__all__ = ["Drafter", "DrafterConfig", "generate", "max_drafted_sequences"]
+__all__ = ["FOLDER", "REPEATABLE_DRAFT_TOKENS", "Drafter", "DrafterConfig", "generate", "max_drafted_sequences"]

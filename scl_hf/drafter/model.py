@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from transformers import MuseGlimmerAssistantModel
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from scl_hf.compat.hub_files import find_file
 from scl_hf.drafter import body
 from scl_hf.drafter.config import HEAD_DIM, DrafterConfig
 from scl_hf.drafter.copying import SPAN, match_patterns, recent_tokens
@@ -19,6 +20,7 @@ from scl_hf.drafter.head import HINT_SPAN, Blocks, DrafterHead
 from scl_hf.errors import InputError
 from scl_hf.training.model import SCLPreTrainedModel
 
+FOLDER = "drafter"  # where a model keeps its drafter
 HEAD_FOLDER, HEAD_WEIGHTS = "scl", "head.safetensors"
 
 Embed = Callable[[Tensor], Tensor]
@@ -57,6 +59,13 @@ class Drafter(SCLPreTrainedModel):
         drafter.load_weights(found.parents[1])
         drafter.eval()
         return drafter
+
+    @classmethod
+    def of_model(cls, name: str, subfolder: str = "", **hub: Any) -> "Drafter | None":
+        """The drafter in the folder or repository of the model `name`, if it has one."""
+        subfolder = f"{subfolder}/{FOLDER}".lstrip("/")
+        found = find_file(name, f"{subfolder}/{HEAD_FOLDER}/{HEAD_WEIGHTS}", **hub)
+        return None if found is None else cls.from_pretrained(name, subfolder, **hub)
 
     def load_weights(self, folder: Path) -> None:
         head, weights = load_file(folder / HEAD_FOLDER / HEAD_WEIGHTS), load_file(folder / SAFE_WEIGHTS_NAME)

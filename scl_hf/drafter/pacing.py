@@ -9,6 +9,8 @@ import torch
 from scl_hf.drafter.tree import Node
 
 WIDTHS = (1, 2, 4, 8, 12, 16, 24, 32)  # tokens of one sequence in a pass, the anchor included
+# In half precision a pass's shape changes its rounding, so a result that must repeat cannot follow the clock.
+REPEATABLE_DRAFT_TOKENS = 7
 FORGET_AFTER = 1000  # passes; a time that was measured under load must not rule a width out for good
 SMOOTHING = 0.1
 

@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from scl_hf.compat.modules import view
+from scl_hf.drafter import FOLDER
 from scl_hf.errors import InputError
 from scl_hf.lm import saving
 from scl_hf.lm.backbone import name_of, text_side
@@ -26,6 +27,12 @@ logger = logging.getLogger(__name__)
 
 class CausalLMAdapter(SCLPeftModel):
     """A `PeftModel` around an `SCLForCausalLM`. PEFT itself only ever adapts, saves and loads the backbone."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "drafter":  # `generate` is the wrapped model's
+            self.get_base_model().drafter = value
+        else:
+            super().__setattr__(name, value)
 
     def stock(self) -> PeftModel:
         """The same adapter around the backbone alone."""
@@ -54,6 +61,8 @@ class CausalLMAdapter(SCLPeftModel):
                 quantization_config=quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
             )
             model.generation_config.save_pretrained(folder)
+            if model.drafter is not None:
+                model.drafter.save_pretrained(folder / FOLDER)
 
     def load_adapter(self, model_id: str | os.PathLike[str], adapter_name: str, **kwargs: Any) -> Any:
         """Trainer resumes through this, so the active adapter brings its head along."""

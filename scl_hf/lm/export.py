@@ -11,6 +11,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from scl_hf.data.outputs import model_folder
+from scl_hf.drafter import FOLDER
 from scl_hf.lm import format1
 from scl_hf.lm.adapters import attach_adapter
 from scl_hf.lm.backbone import is_quantized
@@ -23,7 +24,7 @@ def export(name: str, destination: str | Path, dtype: str | None = None) -> None
     """Save a whole stock model with its tokenizer. `dtype` defaults to the model's, and to float32 after a merge."""
     with model_folder(Path(destination).expanduser()) as draft:
         model, tokenizer = load_for_inference(name, "auto", torch.device("cpu"))
-        config = model.config
+        config, drafter = model.config, model.drafter
         if config.format_version == 1:
             format1.check_foldable(config, name)
         if config.denoises and (config.denoising_steps > 1 or config.start_from_noise):
@@ -32,6 +33,8 @@ def export(name: str, destination: str | Path, dtype: str | None = None) -> None
         model = format1.fold_head(model) if config.format_version == 1 else model
         (model.to(getattr(torch, dtype)) if dtype else model).save_pretrained(draft)
         tokenizer.save_pretrained(draft)
+        if drafter is not None:
+            drafter.save_pretrained(draft / FOLDER)
 
 
 def _merge(adapted: PeftModel) -> Any:

@@ -1,5 +1,7 @@
 """The one way in which commands open a language model that they do not train."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,16 +27,25 @@ def load_for_inference(
     typed = {} if dtype == "auto" else {"dtype": getattr(torch, dtype)}
     try:
         model = SCLForCausalLM.from_pretrained(name, device_map={"": device}, **typed)
-        bare_adapter = find_adapter_config_file(name) and not find_file(name, "tokenizer_config.json")
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path if bare_adapter else name, trust_remote_code=False)
+        tokenizer = load_tokenizer(name)
     except InputError:
         raise
     except ValueError as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} cannot be opened as a causal language model: {cause}") from error
+    return model.eval(), tokenizer
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> PreTrainedTokenizerBase:
+    """That of a model or an adapter. An adapter that has none uses its base model's."""
+    name = locate(name)
+    if (adapter := find_adapter_config_file(name, **hub)) and not find_file(name, "tokenizer_config.json", **hub):
+        base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
+        return load_tokenizer(base, trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
     if not tokenizer.encode("Answer", add_special_tokens=False):  # transformers makes an empty one from no files
         raise InputError(f"{name} has no tokenizer. Save the model's tokenizer into it.")
-    return model.eval(), tokenizer
+    return tokenizer
 
 
 def denoising_steps(model: Any, asked: int | None) -> int:

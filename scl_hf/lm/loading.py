@@ -21,6 +21,7 @@ from transformers import (
 from transformers.modeling_utils import is_fsdp_enabled, is_local_dist_rank_0
 from transformers.utils import find_adapter_config_file
 
+from scl_hf.drafter import Drafter
 from scl_hf.errors import InputError
 from scl_hf.lm import format1, saving
 from scl_hf.lm.config import SCLConfig
@@ -75,6 +76,7 @@ def wrap(cls: Any, backbone: PreTrainedModel, **hub: Any) -> Any:
 def from_pretrained(cls: Any, name: str | os.PathLike[str], **kwargs: Any) -> Any:
     name = os.fspath(name) if kwargs.get("subfolder") else locate(name)
     trainable, settings = kwargs.pop("is_trainable", False), {}
+    with_drafter = kwargs.pop("drafter", not trainable)
     for set_by_auto_classes in ("adapter_kwargs", "_from_auto"):
         kwargs.pop(set_by_auto_classes, None)
     if isinstance(kwargs.get("config"), SCLConfig):  # an Auto class has read it, and put the caller's settings into it
@@ -91,6 +93,7 @@ def from_pretrained(cls: Any, name: str | os.PathLike[str], **kwargs: Any) -> An
         model = _from_model(cls, name, hub, kwargs)
     model.config.update(settings)
     settings_of(model.config)
+    model.drafter = Drafter.of_model(name, **hub) if with_drafter else None
     return model
 
 
@@ -152,7 +155,7 @@ def _from_adapter(cls: Any, name: str, hub: dict[str, Any], trainable: bool, kwa
         )
     kwargs = {key: value for key in ("dtype", "quantization_config") if stored and (value := stored.get(key))} | kwargs
     kwargs |= {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
-    model = cls.from_pretrained(base, **kwargs, **({"revision": revision} if revision else {}))
+    model = cls.from_pretrained(base, drafter=False, **kwargs, **({"revision": revision} if revision else {}))
     if stored:
         if len({stored.get("backbone_checksum"), model.config.backbone_checksum} - {None}) > 1:
             raise InputError(

@@ -15,6 +15,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
 from scl_hf.core import GaussianNoise, Hint, denoising_times, fold, fresh_keys
+from scl_hf.drafter import FOLDER, Drafter
+from scl_hf.drafter import generate as generate_with_drafter
 from scl_hf.errors import InputError
 from scl_hf.lm import decoding, format1, loading, saving
 from scl_hf.lm.backbone import stop_tokens, text_side
@@ -49,6 +51,7 @@ class SCLForCausalLM(BackboneWrapper):
     config: SCLConfig
     task = "causal_lm"
     scl_head: Any
+    drafter: Drafter | None = None
 
     def __init__(self, config: SCLConfig, backbone: nn.Module | None = None) -> None:
         """Build a random model, or share the weights of `backbone`. Most callers want `from_backbone`."""
@@ -72,7 +75,7 @@ class SCLForCausalLM(BackboneWrapper):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
-        """Load a model or an adapter (as a PEFT model), with its head if it has one."""
+        """Load a model or an adapter (as a PEFT model), with its head and, unless `drafter=False`, its drafter."""
         return loading.from_pretrained(cls, pretrained_model_name_or_path, **kwargs)
 
     def save_pretrained(
@@ -93,6 +96,8 @@ class SCLForCausalLM(BackboneWrapper):
             is_main_process,
             **kwargs,
         )
+        if self.drafter is not None and is_main_process:
+            self.drafter.save_pretrained(Path(save_directory, FOLDER))
         if push_to_hub and is_main_process:
             self.push_to_hub(**{"repo_id": Path(save_directory).name} | hub)
 
@@ -111,7 +116,10 @@ class SCLForCausalLM(BackboneWrapper):
                 "TRL's trainers go from the backbone straight to lm_head, which would skip the SCL head. "
                 "Use SCLTrainer, or give TRL the saved folder, which is a stock model."
             )
-        super().__setattr__(name, value)
+        if name == "drafter":  # no submodule: it is not cast, trained or saved with the backbone's weights
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def new_head(self) -> DenoisingHead:
         return DenoisingHead(self.runner.lm_head.in_features, self.get_input_embeddings().embedding_dim)
@@ -316,14 +324,26 @@ class SCLForCausalLM(BackboneWrapper):
         return total, totals
 
     def generate(
-        self, *args: Any, denoising_steps: int | None = None, start_from_noise: bool | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        denoising_steps: int | None = None,
+        start_from_noise: bool | None = None,
+        drafter: Drafter | bool = True,
+        **kwargs: Any,
     ) -> Any:
-        """The backbone's `generate`, running the head `denoising_steps` times a token, by default the config's."""
+        """The backbone's `generate`, running the head `denoising_steps` times a token, by default the config's.
+
+        With one step it uses the model's drafter, if there is one. `drafter` may be False, or another one.
+        """
+        draft = {name: kwargs.pop(name) for name in ("draft_tokens", "draft_steps") if name in kwargs}
         if denoising_steps is None:
             denoising_steps = getattr(kwargs.get("generation_config"), "denoising_steps", self.config.denoising_steps)
         from_noise = self.config.start_from_noise if start_from_noise is None else start_from_noise
         if len(denoising_times(denoising_steps)) > 1 or from_noise:
             return decoding.generate(self, denoising_steps, from_noise, *args, **kwargs)
+        chosen = self.drafter if drafter is True else drafter
+        if isinstance(chosen, Drafter) and len(args) < 2:
+            return generate_with_drafter(self.served_model(), chosen, *args, **draft, **kwargs)
         return self.served_model().generate(*args, **kwargs)
 
     def served_model(self) -> Any:

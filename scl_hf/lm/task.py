@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from scl_hf.lm.backbone import is_quantized, name_of, stop_tokens
 from scl_hf.lm.chat import answer
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize, wanted_columns
+from scl_hf.lm.drafting.stage import stage_keys, train_drafter
 from scl_hf.lm.evaluation.predictor import AnswerPredictor
 from scl_hf.lm.evaluation.scorer import LanguageModelScorer
 from scl_hf.lm.fast.balancing import balancer
@@ -57,7 +57,12 @@ class CausalLMTask(Task):
         return translate_recipe(given)
 
     def build(self, options: CausalLMOptions, args: SCLTrainingArguments) -> Setup:
+        drafter_keys = stage_keys(options, args) if options.train_drafter else None
         tokenizer, train, held_out = _open(options, args)
+
+        def after_training(trainer: Any) -> Iterator[str]:
+            yield from _sample_generations(options.sample_prompts, trainer)
+            yield from train_drafter(drafter_keys, trainer) if drafter_keys else ()
 
         def load_model() -> str:
             args.model_init_kwargs = options.loading_arguments(args) | _loading_arguments(args)
@@ -69,7 +74,7 @@ class CausalLMTask(Task):
             eval_dataset=None if held_out is None else self.prepare(held_out, None, tokenizer, args, "eval"),
             processing_class=tokenizer,
             fingerprint=digest,
-            after_training=partial(_sample_generations, options.sample_prompts),
+            after_training=after_training,
         )
 
     def preview(self, options: CausalLMOptions, args: SCLTrainingArguments) -> str:
@@ -79,6 +84,7 @@ class CausalLMTask(Task):
     def prepare_model(self, model: Any, processor: Any, train: Any, args: Any, peft_config: Any) -> tuple[Any, Any]:
         model, processor = _wrap(model, processor, args, adapter=peft_config is not None)
         refuse_second_adapter(model, peft_config)
+        model.drafter = None  # it is for the weights as they were
         _check_trainable(model, peft_config is not None)
         if args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = False

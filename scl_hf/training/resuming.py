@@ -19,6 +19,7 @@ HARMLESS = (
     "dataset_num_proc",
     "ddp_timeout",
     "disable_tqdm",
+    "drafter_kwargs",
     "eval_on_start",
     "eval_steps",
     "eval_strategy",
@@ -31,6 +32,7 @@ HARMLESS = (
     "run_name",
     "sample_prompts",
     "save_",
+    "train_drafter",
 )
 TRAINING_DATA = "the hash of the data"
 EVALUATION_DATA = "the hash of the evaluation data"

@@ -34,7 +34,9 @@ def test_training_gains_tokens_a_pass_on_new_prompts_and_leaves_the_backbone_alo
     before = run.evaluate()
     run.train()
     after = run.evaluate()
-    assert after["eval_tokens_per_pass"] > 1.5 * max(before["eval_tokens_per_pass"], after["eval_lookup_tokens_per_pass"])
+    assert after["eval_tokens_per_pass"] > 1.5 * max(
+        before["eval_tokens_per_pass"], after["eval_lookup_tokens_per_pass"]
+    )
     assert bool(tiny.logged(run.state.log_history, "consistency_loss")) == (objective == "scl")
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert all(weight.grad is None for weight in model.parameters())
@@ -47,11 +49,16 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     resumed = trainer(tmp_path / "b", model)
     resumed.train(str(tmp_path / "a" / "checkpoint-2"))
     resumed.save_model()
-    torch.testing.assert_close(Drafter.from_pretrained(tmp_path / "b").state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(
+        Drafter.from_pretrained(tmp_path / "b").state_dict(), whole.model.state_dict(), atol=0, rtol=0
+    )
 
 
 def test_a_drafter_trains_in_mixed_precision_over_a_bf16_backbone(tmp_path):
-    losses = [trainer(tmp_path / str(half), drafting.backbone().bfloat16(), bf16=half, max_steps=2).train().training_loss for half in (True, False)]
+    losses = [
+        trainer(tmp_path / str(half), drafting.backbone().bfloat16(), bf16=half, max_steps=2).train().training_loss
+        for half in (True, False)
+    ]
     assert losses[0] == pytest.approx(losses[1], rel=0.03)
 
 

@@ -72,7 +72,9 @@ def own_answers(model: Any, sources: Sequence[Source], max_new_tokens: int, args
 
     def write(folder: Path) -> None:
         quiet = args.disable_tqdm or not args.should_log
-        answers = tqdm(generate_all(model, mine, max_new_tokens, denoising_steps=1), "Answering", len(mine), disable=quiet)
+        answers = tqdm(
+            generate_all(model, mine, max_new_tokens, denoising_steps=1), "Answering", len(mine), disable=quiet
+        )
         (folder / "answers.json").write_text(json.dumps([answer for _, answer in sorted(answers)]))
 
     answers = []

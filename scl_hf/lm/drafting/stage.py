@@ -31,7 +31,7 @@ def stage_keys(options: CausalLMOptions, args: Any) -> dict[str, Any]:
     given = given_at(options.drafter_kwargs or {}, "drafter_kwargs")
     advice = "`scl train --help` lists those of the task drafter."
     chosen = convert_keys(given, [DrafterTrainingArguments], Path(), "a key of a drafter", advice)
-    return {
+    keys = {
         **{field.name: getattr(options, field.name) for field in fields(DataOptions)},
         **{name: getattr(args, name) for name in (*(field.name for field in fields(TextOptions)), *SHARED_ARGUMENTS)},
         "model_name_or_path": str(args.output_dir),
@@ -42,6 +42,9 @@ def stage_keys(options: CausalLMOptions, args: Any) -> dict[str, Any]:
         **chosen,
         "output_dir": str(output),
     }
+    with without_sharding():
+        build(DrafterTrainingArguments, keys)
+    return keys
 
 
 def train_drafter(keys: dict[str, Any], trainer: Any) -> Iterator[str]:

@@ -13,6 +13,7 @@ from scl_hf.drafter import FOLDER, Drafter
 from scl_hf.drafter.replay import DRAFT_TOKENS, answer_length, answer_start
 from scl_hf.drafter.training import BlockTask
 from scl_hf.errors import InputError
+from scl_hf.lm.data import wanted_columns
 from scl_hf.lm.drafting.trainer import DrafterTrainer, DrafterTrainingArguments, split_sources
 from scl_hf.lm.inference import load_tokenizer
 from scl_hf.lm.options import LoadingOptions
@@ -44,7 +45,8 @@ class DrafterTask(BlockTask):
         if Path(name).expanduser().resolve() == Path(str(args.output_dir)).resolve():
             raise InputError(f"A drafter would replace the model in {name}. Use --output_dir {Path(name, FOLDER)}.")
         tokenizer = load_tokenizer(name, **options.hub_arguments())
-        train, held_out = split_sources(*load_splits(options, args.seed_for_data, wanted=prompt_columns(args)), tokenizer, args)
+        wanted = [*wanted_columns(args), ("prompt",), ("instruction",)]
+        train, held_out = split_sources(*load_splits(options, args.seed_for_data, wanted), tokenizer, args)
 
         def load_model() -> str:
             args.model_init_kwargs = options.loading_arguments(args) | (args.model_init_kwargs or {})
@@ -77,7 +79,11 @@ def _report(trainer: DrafterTrainer) -> Iterator[str]:
         return
     scores = next(entry for entry in reversed(trainer.state.log_history) if "eval_tokens_per_pass" in entry)
     ended, count = len(trainer.ended_answers), trainer.num_answers
-    counted = f"the {ended} of {count} held-out answers that end" if ended else f"{count} held-out answers, none of which ends"
+    counted = (
+        f"the {ended} of {count} held-out answers that end"
+        if ended
+        else f"{count} held-out answers, none of which ends"
+    )
     plain, drafted = _speeds(trainer)
     yield (
         f"Tokens a pass, with {DRAFT_TOKENS} drafts, over {counted} within {trainer.max_new_tokens} tokens: "

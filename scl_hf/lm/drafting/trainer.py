@@ -1,6 +1,5 @@
 """`DrafterTrainer`: a drafter for any language model or adapter, from examples or from prompts alone."""
 
-import logging
 import os
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,8 +19,6 @@ from scl_hf.lm.drafting.examples import Source, own_answers, read_sources
 from scl_hf.lm.inference import load_tokenizer
 from scl_hf.lm.loading import wrap
 from scl_hf.lm.model import SCLForCausalLM
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -83,8 +80,9 @@ class DrafterTrainer(BlockTrainer):
             raise InputError("DrafterTrainer needs DrafterTrainingArguments and a train_dataset.")
         if data_collator is not None or peft_config is not None:
             raise InputError("A drafter is trained whole, with its own collator. Remove use_peft and data_collator.")
+        name = model if isinstance(model, str | os.PathLike) else model.name_or_path
         self.language_model = model = _opened(model, args)
-        self.language_tokenizer = tokenizer = processing_class or load_tokenizer(model.name_or_path, model)
+        self.language_tokenizer = tokenizer = processing_class or load_tokenizer(name)
         sources, self.eval_sources = split_sources(train_dataset, eval_dataset, tokenizer, args)
 
         lengths = [source.answer_length for source in sources if source.answer_length]
@@ -101,7 +99,9 @@ class DrafterTrainer(BlockTrainer):
         stops = stop_tokens(model.generation_config)
         self.ended_answers: list[Example] = [answer for answer in answers if answer["input_ids"][-1] in stops]
         self.num_answers = len(answers)
-        super().__init__(Teacher(model.served_model()), args, examples, self.ended_answers or answers, task=task, **kwargs)
+        super().__init__(
+            Teacher(model.served_model()), args, examples, self.ended_answers or answers, task=task, **kwargs
+        )
 
 
 def _opened(model: Any, args: DrafterTrainingArguments) -> SCLForCausalLM:
