@@ -57,12 +57,16 @@ class DrafterForTraining(Drafter):
         self.load_weights(folder)
         return True
 
+    @staticmethod
+    def examples(input_ids: Tensor, labels: Tensor) -> list[Example]:
+        rows = torch.stack([input_ids, labels], 1).cpu()
+        return [dict(zip(("input_ids", "labels"), row[:, row[0] >= 0].tolist(), strict=True)) for row in rows]
+
     def forward(
         self, input_ids: Tensor, labels: Tensor, noise_keys: Tensor | None = None, loss_only: bool = False
     ) -> SCLOutput:
         """`input_ids` are padded on the right with -1. In evaluation, each must end with the backbone's own answer."""
-        rows = zip(input_ids.tolist(), labels.tolist(), (input_ids >= 0).sum(1).tolist(), strict=True)
-        examples = [{"input_ids": ids[:length], "labels": marks[:length]} for ids, marks, length in rows]
+        examples = self.examples(input_ids, labels)
         keys = fresh_keys(len(labels), labels.device) if noise_keys is None else noise_keys
         terms = drafter_loss(self, self.teacher.embed, self.teacher.lesson(examples), keys)
         ones = labels.new_ones(len(labels))

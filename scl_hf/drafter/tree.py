@@ -19,7 +19,8 @@ class Node(NamedTuple):
 class DraftTree:
     """A slot reads only the hint before it, so one hint gives the next token's chances for each of its beginnings."""
 
-    def __init__(self) -> None:
+    def __init__(self, unhinted_discount: float = UNHINTED_DISCOUNT) -> None:
+        self.unhinted_discount = unhinted_discount
         self.hinted: dict[Path, Prediction] = {}
 
     def add(self, hint: list[int], prediction: Prediction) -> None:
@@ -43,7 +44,7 @@ class DraftTree:
             path = (*before, prediction[0][len(before)][rank])
             nodes.append(Node(path, -cost, self.hinted.get(path, prediction)))
             offer(parent, rank + 1, reach)
-            offer(len(nodes) - 1, 0, -cost if path in self.hinted else -cost * UNHINTED_DISCOUNT)
+            offer(len(nodes) - 1, 0, -cost if path in self.hinted else -cost * self.unhinted_discount)
         return nodes
 
     def next_hints(self, count: int, among: int) -> list[list[int]]:

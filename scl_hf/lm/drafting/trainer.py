@@ -55,6 +55,18 @@ def split_sources(train: Any, held_out: Any, tokenizer: Any, args: Any) -> tuple
     return sources[count:], sources[:count]
 
 
+def training_examples(model: Any, sources: list[Source], args: DrafterTrainingArguments) -> list[Example]:
+    asked = [source for source in sources if args.answers != "data" or not source.sequences]
+    given = [sequence for source in sources for sequence in source.sequences if args.answers != "own"]
+    fitting = [sequence for sequence in given if len(sequence["labels"]) <= context_length(model)]
+    return fitting + own_answers(model, asked, _answer_limit(sources, args), args)
+
+
+def _answer_limit(sources: list[Source], args: DrafterTrainingArguments) -> int:
+    lengths = [source.answer_length for source in sources if source.answer_length]
+    return args.max_new_tokens or (max(16, int(np.quantile(lengths, 0.9))) if lengths else 256)
+
+
 class DrafterTrainer(BlockTrainer):
     """Trains a new drafter, and leaves the model as it is. Takes `Trainer`'s arguments.
 
@@ -85,13 +97,7 @@ class DrafterTrainer(BlockTrainer):
         self.language_tokenizer = tokenizer = processing_class or load_tokenizer(name)
         sources, self.eval_sources = split_sources(train_dataset, eval_dataset, tokenizer, args)
 
-        lengths = [source.answer_length for source in sources if source.answer_length]
-        self.max_new_tokens = args.max_new_tokens or (max(16, int(np.quantile(lengths, 0.9))) if lengths else 256)
-        asked = [source for source in sources if args.answers != "data" or not source.sequences]
-        examples = own_answers(model, asked, self.max_new_tokens, args)
-        if args.answers != "own":
-            limit = context_length(model)
-            examples += [each for source in sources for each in source.sequences if len(each["labels"]) <= limit]
+        self.max_new_tokens, examples = _answer_limit(sources, args), training_examples(model, sources, args)
         answers = own_answers(model, self.eval_sources, self.max_new_tokens, args)
         if not examples or not answers:
             raise InputError(f"No example fits the model's context of {context_length(model)} tokens.")

@@ -1,0 +1,65 @@
+"""Where answers part from stock `generate`'s, and whether the task's score moves. Run it in bf16."""
+
+import re
+from collections.abc import Iterator
+from os.path import commonprefix
+from statistics import mean, median
+from typing import Any
+
+import torch
+
+from benchmarks.drafter.cases import Case
+from benchmarks.measuring import DEVICE, Finding, show
+from scl_hf.lm.data import Prompt, PromptEncoder
+from scl_hf.lm.inference import load_for_inference
+
+
+def score(kind: str, answer: dict[str, Any], reference: dict[str, Any]) -> float:
+    """GSM8K: the last equation's result. Tools: the exact calls. Otherwise the F1 of the two sets of words."""
+    if kind == "tools":
+        return answer.get("tool_calls") == reference["tool_calls"]
+    texts = [message["content"].replace(",", "").lower() for message in (answer, reference)]
+    if kind == "gsm8k":
+        ours, right = (re.findall(r"\d+(?:\.\d+)?", text.rpartition("=")[2])[:1] for text in texts)
+        return bool(right) and ours == right
+    words, expected = (set(text.split()) for text in texts)
+    return 2 * len(words & expected) / max(1, len(words) + len(expected))
+
+
+@torch.no_grad()
+def gap(exact: Any, prompt: Prompt, first: list[int], second: list[int]) -> float:
+    """The distance in float32 between the logits of the two tokens at which the answers part."""
+    shared = len(commonprefix([first, second]))  # type: ignore[type-var]
+    logits = exact(input_ids=torch.tensor([prompt.input_ids + first[:shared]], device=DEVICE)).logits[0, -1]
+    return float((logits[first[shared]] - logits[second[shared]]).abs())
+
+
+def run(case: Case) -> Iterator[Finding]:
+    prompts, encoder = case.test_prompts()[: case.options.agreement_prompts], PromptEncoder(case.loaded[1])
+    sides = {
+        "stock generate": {},
+        "with the drafter": {"drafter": case.drafter},
+        "prompt lookup": {"prompt_lookup_num_tokens": 5},
+    }
+    answers = [
+        case.stored(
+            f"agreement-{case.dtype}-{number}",
+            lambda: {side: case.generate([prompt.input_ids], **keys)[0] for side, keys in sides.items()},
+        )
+        for number, prompt in enumerate(prompts)
+    ]
+    exact, rows = load_for_inference(case.model_folder, "float32")[0], []
+    for side in sides:
+        triples = [(prompt, each[side], each["stock generate"]) for prompt, each in zip(prompts, answers, strict=True)]
+        gaps = [gap(exact, *triple) for triple in triples if triple[1] != triple[2]]
+        scores = [score(case.kind, encoder.parse(prompt, tokens), prompt.reference) for prompt, tokens, _ in triples]
+        rows.append(
+            (
+                side,
+                len(prompts) - len(gaps),
+                *(f"{x:.3f}" for x in (median(gaps or [0]), max(gaps or [0]), mean(scores))),
+            )
+        )
+    header = ("side", "equal to stock's", "median gap of the logits where they part", "largest gap", "task score")
+    show(f"{case}, {case.dtype}: {len(prompts)} greedy answers", header, rows)
+    yield from ()
