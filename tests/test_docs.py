@@ -32,6 +32,12 @@ def test_the_readmes_example_trains_and_answers(backbone_folder, capsys):
     assert capsys.readouterr().out.endswith("### Response:\nRed.</s>\n")
 
 
+def test_the_drafter_example_saves_a_model_with_its_drafter(backbone_folder, capsys):
+    run_example("docs/drafter.md", backbone_folder)
+    assert float(capsys.readouterr().out.splitlines()[-1]) >= 1
+    assert Path("fast/drafter/scl/head.safetensors").exists()
+
+
 def test_the_adapter_example_saves_an_adapter(backbone_folder):
     run_example("docs/training.md", backbone_folder)
     assert Path("adapter/adapter_model.safetensors").exists()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from os.path import commonprefix
+from functools import partial
 from statistics import mean, median
 from typing import Any
 
@@ -29,7 +29,7 @@ def score(kind: str, answer: dict[str, Any], reference: dict[str, Any]) -> float
 @torch.no_grad()
 def gap(exact: Any, prompt: Prompt, first: list[int], second: list[int]) -> float:
     """The distance in float32 between the logits of the two tokens at which the answers part."""
-    shared = len(commonprefix([first, second]))  # type: ignore[type-var]
+    shared = next(at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
     logits = exact(input_ids=torch.tensor([prompt.input_ids + first[:shared]], device=DEVICE)).logits[0, -1]
     return float((logits[first[shared]] - logits[second[shared]]).abs())
 
@@ -41,13 +41,11 @@ def run(case: Case) -> Iterator[Finding]:
         "with the drafter": {"drafter": case.drafter},
         "prompt lookup": {"prompt_lookup_num_tokens": 5},
     }
-    answers = [
-        case.stored(
-            f"agreement-{case.dtype}-{number}",
-            lambda: {side: case.generate([prompt.input_ids], **keys)[0] for side, keys in sides.items()},
-        )
-        for number, prompt in enumerate(prompts)
-    ]
+
+    def answer(prompt: Prompt) -> dict[str, list[int]]:
+        return {side: case.generate([prompt.input_ids], **keys)[0] for side, keys in sides.items()}
+
+    answers = [case.stored(f"agreement-{case.dtype}-{n}", partial(answer, prompt)) for n, prompt in enumerate(prompts)]
     exact, rows = load_for_inference(case.model_folder, "float32")[0], []
     for side in sides:
         triples = [(prompt, each[side], each["stock generate"]) for prompt, each in zip(prompts, answers, strict=True)]
