@@ -74,6 +74,8 @@ def hub(tmp_path):
 def connected_hub(hub, monkeypatch):
     """The stand-in, with this process's client pointed at it and logged in."""
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+    downloads = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", downloads)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from scl_hf.lm.batch_generation import generate_all
 
 from benchmarks.measuring import BF16, DEVICE
 from scl_hf import Drafter, DrafterTrainingArguments
 from scl_hf.cli.main import main
 from scl_hf.drafter.teacher import Example
 from scl_hf.lm.backbone import stop_tokens
+from scl_hf.lm.batch_generation import generate_all
 from scl_hf.lm.data import Prompt, PromptEncoder
 from scl_hf.lm.drafting.examples import example
 from scl_hf.lm.inference import load_for_inference

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import StoppingCriteria, StoppingCriteriaList
 
-from scl_hf.drafter import max_drafted_sequences
+from scl_hf.drafter import REPEATABLE_DRAFT_TOKENS, max_drafted_sequences
 from scl_hf.lm.backbone import stop_tokens
 from scl_hf.lm.batching import similar_lengths
 from scl_hf.lm.fast.attention import runs_per_document
@@ -153,7 +153,7 @@ class _Generator:
         width, room = inputs["input_ids"].shape[1], batch[0].max_length - len(batch[0].tokens)
         criteria = {} if self.is_over is None else {"stopping_criteria": _stopping(self.is_over, batch, width)}
         output = self._generate(**inputs, **criteria, max_new_tokens=room)
-        for sequence, tokens in zip(batch, output.sequences[:, width:].tolist(), strict=True):
+        for sequence, tokens in zip(batch, output[:, width:].tolist(), strict=True):
             for token in tokens:
                 sequence.tokens.append(token)
                 if self.is_finished(sequence):
@@ -161,7 +161,8 @@ class _Generator:
             yield sequence.index, sequence.answer
 
     def _generate(self, **arguments: Any) -> Any:
-        fixed = {"pad_token_id": min(self.stops, default=0), "return_dict_in_generate": True}
+        fixed = {"pad_token_id": min(self.stops, default=0), "draft_tokens": REPEATABLE_DRAFT_TOKENS}
+        fixed["return_dict_in_generate"] = "output_logits" in arguments  # which would rule out drafting a batch
         return self.model.generate(**GREEDY, **fixed, **arguments, denoising_steps=self.steps)
 
     def _ignores_padding(self, tokens: list[int]) -> bool:

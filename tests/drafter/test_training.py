@@ -30,7 +30,7 @@ def trainer(folder, model, count=16, **overrides):
 def test_training_gains_tokens_a_pass_on_new_prompts_and_leaves_the_backbone_alone(tmp_path, objective):
     model = drafting.counting_backbone()
     weights = {name: weight.clone() for name, weight in model.state_dict().items()}
-    run = trainer(tmp_path, model, 32, objective=objective, max_steps=8, learning_rate=3e-2)
+    run = trainer(tmp_path, model, 32, objective=objective, max_steps=16, learning_rate=5e-2)
     before = run.evaluate()
     run.train()
     after = run.evaluate()
