@@ -23,7 +23,7 @@ from scl_hf.errors import InputError
 from scl_hf.training.arguments import ObjectiveArguments
 from scl_hf.training.model import IGNORE, SCLOutput
 from scl_hf.training.task import Task
-from scl_hf.training.trainer import SCLTrainer
+from scl_hf.training.trainer import ConsistencyTrainer
 
 UNUSED_SETTINGS = ("hint_dropout", "label_passes", "start_from_noise", "head_learning_rate")
 
@@ -93,8 +93,8 @@ class BlockTask(Task):
         return {"tokens_per_pass": ours, "lookup_tokens_per_pass": lookup}
 
 
-class BlockTrainer(SCLTrainer):
-    """Trains a new drafter for the backbone of `teacher`. Other arguments go to `SCLTrainer`."""
+class BlockTrainer(ConsistencyTrainer):
+    """Trains a new drafter for the backbone of `teacher`. Other arguments go to `ConsistencyTrainer`."""
 
     def __init__(
         self,
