@@ -35,6 +35,7 @@ def test_the_wheel_runs_the_quickstart_outside_the_checkout_with_no_extra_or_com
     output = tiny.python("-c", WITHOUT_EXTRAS, tmp_path / "site", *words, cwd=tmp_path, env=environment)
     assert "Held-out loss:" in output
     assert (tmp_path / "runs/quickstart/model.safetensors").exists()
+    assert (tmp_path / "runs/quickstart/drafter/model.safetensors").exists()
 
 
 def imported(folder):

@@ -133,7 +133,7 @@ SHIPPED = {name: yaml.safe_load(path.read_text()).get("task") for name, path in 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, task in SHIPPED.items() if task])
+@pytest.mark.parametrize("name", [name for name, task in SHIPPED.items() if task not in (None, "drafter")])
 def test_every_shipped_recipe_runs_with_little_data_and_few_steps(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     task = SHIPPED[name]

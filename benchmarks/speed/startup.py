@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
     text = [f"--model_name_or_path={model}", "--sample_prompts=[]", "--eval_on_start=false", "--eval_size=1"]
     commands = {
         "scl --help": ["--help"],
-        "scl train": ["train", "quickstart", *text, *ONE_STEP, "--output_dir=text"],
+        "scl train": ["train", "quickstart", *text, *ONE_STEP, "--train_drafter=false", "--output_dir=text"],
         "scl train, N-body": ["train", "nbody", *SYSTEMS, *ONE_STEP, "--output_dir=particles"],
         "scl generate": ["generate", "text", "--prompt=Hello", "--max_new_tokens=1"],
         "scl export": ["export", "text", "out"],

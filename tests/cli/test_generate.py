@@ -19,7 +19,17 @@ def model(request, tmp_path_factory, backbone_folder):
     rows = tiny.write_rows(folder / "rows.jsonl", [{"messages": turns[0] + turns[1]}] * 4)
     words = ["--model_name_or_path", backbone_folder, "--dataset_name", rows, "--eval_size=0", "--eval_on_start=false"]
     words += ["--max_steps=60", "--learning_rate=1e-2", "--head_learning_rate=1e-2", "--sample_prompts=[]"]
-    main(["train", "quickstart", *words, f"--use_peft={request.param == 'lora'}", "--output_dir", str(folder / "out")])
+    main(
+        [
+            "train",
+            "quickstart",
+            "--train_drafter=false",
+            *words,
+            f"--use_peft={request.param == 'lora'}",
+            "--output_dir",
+            str(folder / "out"),
+        ]
+    )
     return str(folder / "out")
 
 

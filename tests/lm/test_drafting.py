@@ -32,9 +32,7 @@ def widest_pass(model, **settings):
 
 
 @pytest.mark.parametrize("words", [[], ["--use_peft"]], ids=["model", "adapter"])
-def test_the_stage_adds_only_a_drafter_which_is_used_and_exported(
-    recipe, tmp_path, words, capsys, caplog
-):
+def test_the_stage_adds_only_a_drafter_which_is_used_and_exported(recipe, tmp_path, words, capsys, caplog):
     out = tmp_path / "out"
     main(["train", recipe, *words, "--output_dir", str(tmp_path / "plain")])
     main(["train", recipe, *words, *STAGE])

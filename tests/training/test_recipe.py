@@ -101,7 +101,9 @@ def test_every_shipped_recipe_runs_with_only_the_model_the_data_and_the_steps_ov
     rows.write_text(rows.read_text() * 3)
     overrides = [f"--{key}={tiny_ones[key]}" for key in ("model_name_or_path", "dataset_name")]
     overrides += ["--dataset_config=null"] if "dataset_config" in shipped_recipes()[name].read_text() else []
+    overrides += ["--drafter_kwargs={max_steps: 1, max_examples: 2, max_new_tokens: 2, max_eval_prompts: 2}"]
     main(["train", name, *overrides, "--max_steps", "2"])
+    assert (tmp_path / "runs" / name / "drafter").exists() != name.endswith(("paper", "supervised"))
     assert json.loads((tmp_path / "runs" / name / "trainer_state.json").read_text())["global_step"] == 2
 
 

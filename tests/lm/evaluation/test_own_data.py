@@ -37,7 +37,7 @@ def trained(tmp_path_factory):
     words = [f"--{key}={tiny.write_rows(folder / f'{key}.jsonl', rows)}" for key, rows in files.items()]
     words += ["--model_name_or_path", base, "--eval_on_start=false", "--sample_prompts=[]", "--objective=supervised"]
     words += ["--max_steps=130", "--learning_rate=1e-2", "--logging_steps=50", "--bf16=false"]
-    main(["train", "quickstart", *words, "--output_dir", str(folder / "mine")])
+    main(["train", "quickstart", "--train_drafter=false", *words, "--output_dir", str(folder / "mine")])
     return folder / "mine"
 
 
