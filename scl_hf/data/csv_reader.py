@@ -61,7 +61,8 @@ def parse_table(
         raise InputError(f"{path}, row {header.number}: two columns are named {repeated[0]!r}. Rename one.")
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     for number, cells in rows:
-        if not "".join(cells).strip() or [cell.strip().lstrip("\ufeff") for cell in cells] == names:
+        is_empty = not "".join(cells).strip() or (cells == ["```"] and width > 1)  # or the end of a code fence
+        if is_empty or [cell.strip().lstrip("\ufeff") for cell in cells] == names:
             continue
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(

@@ -38,7 +38,9 @@ def image_cell(row: Row, names: Sequence[str]) -> dict[str, Any]:
     if isinstance(content, bytes) and content:
         return {"bytes": content, "path": None}
     if not isinstance(path, str) or not path.strip():
-        raise InputError(f"{row.place}: {column} holds no image. Give a file's bytes or its path, or remove the row.")
+        raise InputError(
+            f"{row.place}: {column} must hold an image's bytes or its path. Fill it in, or remove the row."
+        )
     folder = Path(row.source).parent if os.path.isfile(row.source) else Path()
     return {"bytes": None, "path": os.path.abspath(folder / os.path.expanduser(path.strip()))}
 

@@ -64,6 +64,7 @@ CSV_AS_SAVED = {
     "title and semicolons": "Daten, Stand Mai;;\n" + csv_text(ROWS, delimiter=";"),
     "export details as wide as the table": "Author,Date,Tool\nAnn,May,Excel\n" + CSV,
     "a title that names a column": "Output\n" + CSV,
+    "in a code fence": f"```csv\n{CSV}```\n",
     "index column": pandas.DataFrame(ROWS).to_csv(),
     "empty last column": csv_text([{**row, "": ""} for row in ROWS]),
     "two files joined": csv_text(ROWS[:2]) + "\ufeff" + csv_text(ROWS[2:]),

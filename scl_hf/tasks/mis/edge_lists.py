@@ -7,7 +7,7 @@ import numpy as np
 
 from scl_hf.data.columns import match_column
 from scl_hf.data.csv_reader import HEADER_LINES, Header, find_header, parse_table
-from scl_hf.data.spelling import clean_name, clean_number, without_zero_fraction
+from scl_hf.data.spelling import MISSING, check_spellings, clean_name
 from scl_hf.errors import InputError
 from scl_hf.tasks.mis.graph import Graph
 
@@ -31,9 +31,11 @@ def read_edge_list(lines: list[str], path: str) -> Graph:
     ends = [position.setdefault(node, len(position)) for _, cells in rows for node in cells[:2]]
     if not position:
         raise InputError(f"{path} has no edges. Write two node names a line.")
-    for name in position:
-        if name != (whole := without_zero_fraction(clean_number(name))) and whole in position:
-            raise InputError(f"{path} has both {whole} and {name} as nodes. Spell each node in one way.")
+    check_spellings(position, f"{path}: the nodes")
+    words = [name for name in position if not _NUMBER.fullmatch(name)]
+    if words and len(words) < len(position) and any(map(MISSING.fullmatch, words)):
+        number, gap = next((number, name) for number, cells in rows for name in cells[:2] if MISSING.fullmatch(name))
+        raise InputError(f"{path}, line {number}: among numbers, {gap!r} is a missing value. Fill it in, or rename it.")
     return Graph.from_edges(list(position), np.array(ends).reshape(-1, 2))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from scl_hf.data.columns import find_column, fold_name, value_in
 from scl_hf.data.csv_reader import read_csv
-from scl_hf.data.spelling import clean_number, without_zero_fraction
+from scl_hf.data.spelling import plain_integer
 from scl_hf.errors import InputError
 from scl_hf.tasks.mis.batch import Example, as_example
 from scl_hf.tasks.mis.readers import read_graph
@@ -20,7 +20,7 @@ def read_optima(path: str, limit: int | None = None) -> list[Example]:
         place = f"{path}, row {number}"
         file, optimum = (row[find_column(row, [name], place)].strip() for name in ("file", "optimum"))
         form, problem = (fold_name(value_in(row, [name], place) or "") for name in ("format", "problem"))
-        optimum = without_zero_fraction(clean_number(optimum))
+        optimum = plain_integer(optimum)
         if not (file and optimum.isdecimal() and int(optimum) and problem in ("", "mis", "clique")):
             raise InputError(f"{place}: give a file, a whole optimum from 1 and, as the problem, mis or clique.")
         try:

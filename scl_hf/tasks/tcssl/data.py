@@ -1,7 +1,6 @@
 """The images that a recipe asks for: in class folders or in tables, and with labels hidden for an experiment."""
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from scl_hf.data.locations import Location, find_splits
 from scl_hf.data.named_splits import NamedSplits, SplitOptions
 from scl_hf.data.options import option
 from scl_hf.data.sources import ArrowSource, FileSource, Source
-from scl_hf.data.spelling import check_spellings, clean_name
+from scl_hf.data.spelling import MISSING, check_spellings, clean_name
 from scl_hf.data.split_names import split_of
 from scl_hf.errors import InputError
 from scl_hf.tasks.tcssl.examples import LABEL_COLUMNS, ImageSet, declared_names
@@ -26,8 +25,6 @@ from scl_hf.tasks.tcssl.folders import UNLABELLED, folder_labels
 logger = logging.getLogger(__name__)
 
 Splits = dict[str, Callable[[], ImageSet]]
-# How R, Python, SQL and spreadsheets write a missing value. In lower case, `none` is often a real class.
-_MISSING = re.compile(r"NA|<NA>|None|NULL|null|\\N|#N/A|#[A-Z/0]+[!?]|-+")
 
 
 @dataclass(kw_only=True)
@@ -74,8 +71,7 @@ def class_names(images: ImageSet) -> list[str]:
         raise InputError(
             f"There is only the class {names[0]!r}. Give a folder for each class, or a column named label."
         )
-    if not images.class_names:  # single letters may well differ in case alone
-        check_spellings((name for name in names if name[1:]), "The classes")
+    check_spellings([] if images.class_names else names, "The classes")
     return names
 
 
@@ -120,7 +116,7 @@ def _of_table(source: Source, processor: Any) -> ImageSet:
     rows = stored_rows([source], {"image": IMAGE_COLUMNS}, {"label": LABEL_COLUMNS})
     labels = [None] * len(rows) if UNLABELLED.search(Path(source.name).name) else rows["label"][:]
     labels = [label and clean_name(label) for label in labels]
-    if missing := {label for label in labels if label and _MISSING.fullmatch(label)}:
+    if missing := {label for label in labels if label and MISSING.fullmatch(label)}:
         logger.info("%s: %s counts as no label. Rename it if it is a class.", source.name, ", ".join(sorted(missing)))
     labels = [None if label in missing else label for label in labels]
     return ImageSet.of(rows["image"], labels, rows["place"][:], processor, declared_names(features))

@@ -14,7 +14,7 @@ from scl_hf.data.columns import find_column, value_in
 from scl_hf.data.hashing import hash_bytes, hash_values
 from scl_hf.data.image_tables import IMAGE_COLUMNS
 from scl_hf.data.images import ImageSource, name_of
-from scl_hf.data.spelling import without_zero_fraction
+from scl_hf.data.spelling import plain_integer
 from scl_hf.errors import InputError
 from scl_hf.tasks.tcssl.pixels import stored_pixels
 from scl_hf.training.model import IGNORE
@@ -29,7 +29,7 @@ def declared_names(features: Mapping[str, Any]) -> list[str] | None:
 
 def _label(value: Any) -> str | int | None:
     if isinstance(value, str):
-        value = without_zero_fraction(value.strip())
+        value = plain_integer(value.strip())
     elif value is not None and not math.isnan(value):
         value = int(value)
     return None if value is None or str(value).lower() in NO_LABEL else value
