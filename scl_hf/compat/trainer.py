@@ -22,7 +22,7 @@ class HookedTrainer(Trainer):
     def check_gradient_norm(self, norm: Tensor | float | None) -> None:
         """Runs before the optimiser's step. A callback sees the norm only when it is logged."""
 
-    def train_sampler(self) -> Sampler[int] | None:
+    def train_sampler(self) -> Sampler[Any] | None:
         """A sampler in place of Trainer's, which takes none as an argument."""
         return None
 

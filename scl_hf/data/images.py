@@ -115,8 +115,11 @@ def open_image(source: ImageSource, name: str | None = None) -> Image.Image:
 
 
 def upright(image: Image.Image, *, in_place: bool) -> Image.Image:
-    image.load()
-    return ImageOps.exif_transpose(image, in_place=in_place) or image
+    """A large image has no room for a copy, and a caller's own must not change."""
+    if not in_place:
+        return ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def full_size(image: Image.Image) -> tuple[int, int]:

@@ -33,13 +33,13 @@ def plain_integer(text: str) -> str:
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)([.,]00?)?", number)) else text
 
 
-def check_spellings(names: Iterable[str], kind: str) -> None:
+def check_spellings(names: Iterable[str], kind: str, *, cased_letters: bool = True) -> None:
     """Refuse names that differ only in case, width, spacing or a full stop: they may be one, or two.
 
-    Single letters often differ in case alone, and pass.
+    With `cased_letters`, the single letters `a` and `A` are two names.
     """
     seen: dict[str, str] = {}
-    for name in (name for name in names if not (len(name) == 1 and name.isalpha())):
+    for name in (name for name in names if not (cased_letters and len(name) == 1 and name.isalpha())):
         words = unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()
         if (other := seen.setdefault(plain_integer(" ".join(words)), name)) != name:
             raise InputError(f"{kind} {other!r} and {name!r} look like one. Spell it in one way, or rename one.")

@@ -53,10 +53,10 @@ def read_particles(sources: Iterable[Source], *, targets: bool | None) -> Table:
                     f"{row.place}: a system may have at most {MAX_PARTICLES:,} particles. "
                     "If these are several systems, tell them apart in a column named system."
                 )
-        check_spellings(members, f"{source.name}: the systems")
+        check_spellings(members, f"{source.name}: the systems", cased_letters=False)
         for group in members.values():
             if len(group) == 1 or not named:
-                _refuse_summary(rows[group[-1]], tables[-1][: group[-1] + 1])
+                _refuse_summary(rows[group[-1]], group[-1], tables[-1])
         if not named:
             _refuse_other_grouping(rows)
         system_of = {index: name for name, group in members.items() for index in group}
@@ -73,10 +73,11 @@ def _system(row: Row) -> str:
     return clean_name(name)
 
 
-def _refuse_summary(row: Row, numbers: np.ndarray) -> None:
-    """`numbers` end with the row's own."""
-    sums = len(numbers) > 3 and numbers[-1].any() and np.allclose(numbers[:-1].sum(0), numbers[-1], 1e-3)
-    if len(numbers) > 1 and (sums or any(_SUMMARY.search(str(value)) for value in row.values.values())):
+def _refuse_summary(row: Row, index: int, numbers: np.ndarray) -> None:
+    """A total is called one or, in any language, is the last row and the sum of at least three others."""
+    is_last = index == len(numbers) - 1 >= 3
+    is_sum = is_last and numbers[-1].any() and np.allclose(numbers[:-1].sum(0), numbers[-1], 1e-3)
+    if is_sum or (index and any(_SUMMARY.search(str(value)) for value in row.values.values())):
         raise InputError(f"{row.place} looks like a total of other rows, and not like a particle. Remove it.")
 
 

@@ -126,6 +126,7 @@ def as_pairs(dataset: Any) -> Pairs:
     if not (hasattr(dataset, "__len__") and len(dataset) and isinstance(dataset[0], Mapping)):
         raise InputError("Give a list or a data set of known length, with an image and a mask in each example.")
     image, mask = (find_column(dataset[0], names, "Example 1") for names in (IMAGE_COLUMNS, MASK_COLUMNS))
-    if getattr(feature := getattr(dataset, "features", {}).get(mask), "decode", False):
-        dataset = dataset.cast_column(mask, replace(feature, decode=False))  # only its bytes show a lossy WebP
+    if getattr(getattr(dataset, "features", {}).get(mask), "decode", False):
+        # Only its bytes show that a WebP is lossy.
+        dataset = dataset.cast_column(mask, replace(dataset.features[mask], decode=False))
     return Pairs(dataset, image, mask)
