@@ -37,7 +37,7 @@ def _read_turn(item: Any, tools: list[Tool]) -> tuple[list[Message], bool]:
     if isinstance(item, str) and not item.lstrip().startswith("{"):
         raise InputError('it is bare text, with no speaker. Write it as {"role": "user", "content": ...}.')
     turn = with_folded_keys(item, "it")
-    speaker = first_value(turn, "role", "from")
+    speaker = first_value(turn, "role", "from") or ("user" if "parts" in turn else None)
     if speaker is None or turn.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls", "function_call")):
         raise InputError(f"it needs role and content (or from and value), but has {', '.join(turn) or 'no keys'}.")
     speaker = str(speaker).strip().lower()

@@ -8,6 +8,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from scl_hf.data import DataOptions, load_splits
 from scl_hf.lm.data import TextOptions, choose_format, tokenize
 
 TRL = find_spec("trl")
@@ -66,6 +67,14 @@ def assistant(content, **extras):
 
 def chat(*texts):
     return {"messages": [(assistant if index % 2 else user)(text) for index, text in enumerate(texts)]}
+
+
+def from_file(path):
+    return load_splits(DataOptions(dataset_name=str(path), eval_size=0), 0)[0]
+
+
+def served(tokenizer, messages, **kwargs):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **kwargs)
 
 
 def prepared(rows, tokenizer, pack=False, **options):

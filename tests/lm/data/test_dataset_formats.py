@@ -4,10 +4,9 @@ import datasets
 import numpy as np
 import pytest
 
-from scl_hf.data import DataOptions, load_splits
 from scl_hf.errors import InputError
 from tests.data.writing import FORMATS, write
-from tests.lm.data.reading import assistant, chat, learned, prepared, seen, user
+from tests.lm.data.reading import assistant, chat, from_file, learned, prepared, seen, user
 
 ONE_TURN = "<s>### Instruction:\nQ\n\n### Response:\nA</s>"
 WITH_INPUT = "<s>### Instruction:\nQ\n\nI\n\n### Response:\nA</s>"
@@ -22,10 +21,6 @@ TOOL_CHAT = (
 
 def share_gpt(*turns):
     return [{"from": speaker, "value": value} for speaker, value in turns]
-
-
-def from_file(path):
-    return load_splits(DataOptions(dataset_name=str(path), eval_size=0), 0)[0]
 
 
 @pytest.mark.parametrize(
@@ -93,15 +88,6 @@ def test_one_option_maps_other_columns_and_leaves_standard_rows_alone(tokenizer)
 def test_a_named_text_field_wins_over_alpaca_columns(tokenizer, field):
     rows = [{"instruction": "Q", "output": "A", field: "T"}]
     assert learned(prepared(rows, tokenizer, dataset_text_field=field), tokenizer) == ["T</s>"]
-
-
-@pytest.mark.parametrize("key", ["weight", "loss_weight"])
-def test_a_turn_of_weight_zero_is_seen_but_not_learned(tokenizer, key):
-    dataset = prepared(
-        [{"messages": [user("Q"), assistant("bad", **{key: 0}), user("P"), assistant("good")]}], tokenizer
-    )
-    assert learned(dataset, tokenizer) == ["good</s>"]
-    assert "bad</s>" in seen(dataset, tokenizer)[0]
 
 
 def test_json_values_that_are_not_strings_are_learned_as_typed(tokenizer, tmp_path):

@@ -3,6 +3,7 @@ import os
 import pickle
 import random
 import tracemalloc
+from itertools import chain, pairwise
 
 import datasets
 import pytest
@@ -20,6 +21,12 @@ from tests.lm.data.reading import chat, learned, prepared
 def pairs(count):
     draw = random.Random(0)
     return [{"prompt": f"{index}:", "completion": "x" * draw.randint(1, 40)} for index in range(count)]
+
+
+def labelled_pairs(dataset):
+    """Each label, with the token before it."""
+    shifted = (zip(example["input_ids"], example["labels"][1:], strict=False) for example in dataset)
+    return [pair for pair in chain.from_iterable(shifted) if pair[1] != -100]
 
 
 class TorchRows(torch.utils.data.Dataset):
@@ -134,8 +141,8 @@ def test_prepared_rows_come_back_untouched(tokenizer, container, pack):
 
 
 @pytest.mark.parametrize("container", [list, stream])
-def test_packing_fills_rows_with_every_document_whole(tokenizer, container):
-    documents = [(row["input_ids"], row["labels"]) for row in prepared(pairs(200), tokenizer)]
+def test_packing_fills_packs_with_every_sequence_whole(tokenizer, container):
+    sequences = [(row["input_ids"], row["labels"]) for row in prepared(pairs(200), tokenizer)]
     bins = list(prepared(container(pairs(200)), tokenizer, pack=True, max_length=64))
     found = []
     for row in bins:
@@ -143,9 +150,39 @@ def test_packing_fills_rows_with_every_document_whole(tokenizer, container):
         for start, end in zip(starts, [*starts[1:], len(row["input_ids"])], strict=True):
             assert row["position_ids"][start:end] == list(range(end - start))
             found.append((row["input_ids"][start:end], row["labels"][start:end]))
-    assert sorted(found) == sorted(documents)
+    assert sorted(found) == sorted(sequences)
     assert max(len(row["input_ids"]) for row in bins) <= 64
-    assert sum(len(ids) for ids, _ in documents) > 0.95 * 64 * len(bins)
+    assert sum(len(ids) for ids, _ in sequences) > 0.95 * 64 * len(bins)
+
+
+@pytest.mark.parametrize("bos", [True, False])
+@pytest.mark.parametrize("max_length", [2, 3, 16])
+def test_every_token_of_a_long_text_is_learned_once_after_the_token_before_it(bos, max_length):
+    tokenizer = reading.byte_pair_tokenizer(bos)
+    texts = ["".join(random.Random(size).choices("xyz", k=size)) for size in (14, 15, 16, 29, 100)]
+    dataset = prepared([{"text": text} for text in texts], tokenizer, max_length=max_length)
+    assert labelled_pairs(dataset) == [pair for text in texts for pair in pairwise(tokenizer.encode(text + "</s>"))]
+    assert max(map(len, dataset["input_ids"])) == max_length
+    if bos and max_length > 2:
+        assert {ids[0] for ids in dataset["input_ids"]} == {tokenizer.bos_token_id}
+
+
+@pytest.mark.parametrize("container", [list, stream])
+def test_wrapped_packing_fills_each_pack_and_loses_no_label(tokenizer, container):
+    whole = prepared(pairs(50), tokenizer)
+    packs = list(prepared(container(pairs(50)), tokenizer, pack=True, max_length=24, packing_strategy="wrapped"))
+    assert labelled_pairs(packs) == labelled_pairs(whole)
+    assert {len(pack["input_ids"]) for pack in packs[:-1]} <= {23, 24}
+    for pack in packs:
+        starts = [label for label, position in zip(pack["labels"], pack["position_ids"], strict=True) if not position]
+        assert (pack["position_ids"][0], set(starts)) == (0, {-100})
+
+
+def test_first_fit_packs_as_best_fit_and_an_unknown_strategy_is_refused(tokenizer):
+    best, first = (prepared(pairs(9), tokenizer, pack=True, max_length=64, packing_strategy=s) for s in ("bfd", "ffd"))
+    assert best.to_list() == first.to_list()
+    with pytest.raises(InputError, match="packing_strategy is 'tight'"):
+        prepared(pairs(1), tokenizer, packing_strategy="tight")
 
 
 def test_packing_needs_a_max_length(tokenizer):

@@ -6,9 +6,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from scl_hf.data import DataOptions, load_splits
 from scl_hf.errors import InputError
-from tests.lm.data.reading import learned, prepared
+from tests.lm.data.reading import from_file, learned, prepared
 
 pytestmark = pytest.mark.slow
 
@@ -47,10 +46,6 @@ ANSWERS = {
 }
 
 
-def whole_file(path):
-    return load_splits(DataOptions(dataset_name=str(path), eval_size=0), 0)[0]
-
-
 @pytest.mark.parametrize(("model", "end"), [("SmolLM2-135M", "<|endoftext|>"), ("SmolLM2-135M-Instruct", "<|im_end|>")])
 @pytest.mark.parametrize("name", ANSWERS)
 def test_a_real_file_learns_exactly_its_answers(instruct_folder, name, model, end):
@@ -60,9 +55,9 @@ def test_a_real_file_learns_exactly_its_answers(instruct_folder, name, model, en
     ]
     # The vocabulary lacks a few bytes, so the reference goes through the tokenizer too.
     expected = tokenizer.batch_decode(tokenizer(answers)["input_ids"])
-    assert learned(prepared(whole_file(instruct_folder / name), tokenizer, max_length=None), tokenizer) == expected
+    assert learned(prepared(from_file(instruct_folder / name), tokenizer, max_length=None), tokenizer) == expected
 
 
 def test_the_nested_seed_tasks_get_a_message_that_says_what_to_change(instruct_folder, tokenizer):
     with pytest.raises(InputError, match=r"row 1: .*'instances' holds rows of its own .* Write one row for each"):
-        prepared(whole_file(instruct_folder / "formats/self_instruct_seed_tasks.jsonl"), tokenizer)
+        prepared(from_file(instruct_folder / "formats/self_instruct_seed_tasks.jsonl"), tokenizer)
