@@ -31,7 +31,8 @@ class Content:
 
 
 def _is_part(item: Any) -> bool:
-    return isinstance(item, dict) and (item.get("type") in _KINDS["text"] or item.get("type") in ("image", "image_url"))
+    kind = str(item.get("type")).replace("_", "") if isinstance(item, dict) else ""
+    return kind in (*_KINDS["text"], "image", "imageurl", "inputimage")
 
 
 def result_text(result: Any) -> str:

@@ -171,8 +171,14 @@ _PARTS = _each_turn(
 
 def _holds_calls(info: ChatTemplateInfo, arguments: Any, identifier: str = "call00001") -> bool:
     calling = {**CALLING, "tool_calls": [tool_call(arguments, identifier=identifier)]}
-    answered = info.probe(QUESTION, calling, {**TOOL_RESULT, "tool_call_id": identifier}, tools=TOOLS, prompt=True)
-    return MARK in info.probe(QUESTION, calling, tools=TOOLS) and MARK in answered and RESULT in answered
+    turns = [QUESTION, calling, {**TOOL_RESULT, "tool_call_id": identifier}]
+    answered = info.probe(*turns, tools=TOOLS, prompt=True)
+    # DeepSeek's older templates garble every call but the first.
+    first, second = (
+        info.probe(*earlier, {"role": "user", "content": THOUGHT}, calling, tools=TOOLS).partition(THOUGHT)[2]
+        for earlier in ([], [*turns, REPLY])
+    )
+    return MARK in first and first == second and MARK in answered and RESULT in answered
 
 
 def _blocks(info: ChatTemplateInfo) -> Iterator[str]:

@@ -37,7 +37,8 @@ def _set_template(tokenizer: Any, template: str, parsing: Any = None) -> None:
     """A template that is already in place keeps the defaults that the data gave it."""
     current = tokenizer.chat_template
     if not (isinstance(current, str) and current.endswith(with_fixed_date(template))):
-        tokenizer.chat_template, tokenizer.response_template, tokenizer.chat_control_tokens = template, parsing, None
+        tokenizer.chat_template, tokenizer.response_template = template, parsing
+        tokenizer.chat_control_tokens, tokenizer.sanitize_control_tokens = None, False
 
 
 def _borrow_template(tokenizer: Any, name: str) -> None:

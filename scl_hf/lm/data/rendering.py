@@ -98,6 +98,7 @@ class Renderer:
             turns = [index for index in among if chat.messages[index]["role"] == "assistant"]
         drafts: list[Draft] = []
         shown: list[int] = []
+        answers: list[str] = []
         written = ""
 
         def add(text: str, answer: str, end: int) -> None:
@@ -113,8 +114,7 @@ class Renderer:
         is_cut = False
         for index in turns:
             prompt, answer = self._turn(chat, index)
-            if index in learned:
-                check_text(index, chat.messages[index], answer)
+            answers.append(answer)
             add(prompt, answer, index)
             shown.append(index)
             written = prompt + answer
@@ -128,14 +128,20 @@ class Renderer:
             if whole.startswith(written) or chat.messages[-1]["role"] != "assistant":
                 add(whole, "", len(chat.messages))
         self._check(chat, shown, with_tail)
+        for index, answer in zip(shown, answers, strict=True):
+            check_text(index, chat.messages[index], answer)
         return drafts
 
     def _new_text(self, chat: Chat, shown: list[int], end: int, text: str) -> int:
         """Where, in the rewritten text of the turns before `end`, those after the last answer begin."""
         if not shown:
             return 0
-        changed = [
-            {**turn, "content": MARK + turn["content"]} if index > shown[-1] and turn["role"] != "system" else turn
-            for index, turn in enumerate(chat.messages[:end])
-        ]
-        return len(common_start(text, self.info.render(changed, chat, prompt=end < len(chat.messages))))
+        *earlier, answer = chat.messages[: shown[-1] + 1]
+        later = chat.messages[shown[-1] + 1 : end]
+        marked = [turn if turn["role"] == "system" else {**turn, "content": MARK + turn["content"]} for turn in later]
+        variants = [[*earlier, answer, *marked]]
+        if "tool_calls" in answer and answer["content"].strip():
+            # Gemma 4 moves the text beside a call to after its result.
+            variants.append([*earlier, {**answer, "content": answer["content"] + MARK}, *later])
+        texts = [self.info.render(variant, chat, prompt=end < len(chat.messages)) for variant in variants]
+        return max((len(common_start(text, other)) for other in texts if other != text), default=len(text))

@@ -16,7 +16,9 @@ from scl_hf.lm.data.template_info import (
     MARK,
     QUESTION,
     REPLY,
+    RESULT,
     THOUGHT,
+    TOOL_RESULT,
     TOOLS,
     ChatTemplateInfo,
     any_of,
@@ -33,11 +35,14 @@ _CALL = tool_call(_ARGUMENTS, _NAME)
 _ONE_CALL = {**CALLING, "tool_calls": [_CALL]}
 _TWO_CALLS = {**CALLING, "tool_calls": [_CALL, tool_call({"word": {"nested": [1]}})]}
 _REASONED = {**REPLY, "reasoning_content": THOUGHT}
+_THINK_TAG = re.compile("</?think>")
+_LAST_TAG = re.compile(r"(<[^<>]*>|\[[^][]*\])[^][<>]*\Z")
 _AS_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 
 def _pattern(text: str) -> str:
-    return r"\s*".join(map(re.escape, text.split()))
+    """Some tokenizers decode a space after each control token."""
+    return r"\s*".join(map(re.escape, re.sub(r"(?<=>)", " ", text).split()))
 
 
 def _call_fields(call: str, stop: str) -> Iterator[Field]:
@@ -48,11 +53,12 @@ def _call_fields(call: str, stop: str) -> Iterator[Field]:
     if is_json and head.strip() and tail.strip():
         transform = {"type": "function", "function": "{content}"}
         yield {"open_pattern": rf"\s*{_pattern(head)}", "close_pattern": _pattern(tail), "transform": transform}
-    listed, is_list, _ = call.partition('[{"name"')
-    if is_list and listed.strip():
+    if listed := re.fullmatch(rf'(.*\S)\s*\[(\{{"name"|{_NAME}\().*\](.*)', call, re.DOTALL):
         transform = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
         each = {"transform": transform, "transform_each": True, "repeats": False}
-        yield {"open_pattern": rf"\s*{_pattern(listed)}", "close_pattern": f"(?={stop})", **each}
+        each["content"] = "python-call-list" if listed[2].startswith(_NAME) else "json"
+        closing = _pattern(listed[3]) or f"(?={stop})"
+        yield {"open_pattern": rf"\s*{_pattern(listed[1])}", "close_pattern": closing, **each}
     between, is_json, tail = rest.partition(as_json(_ARGUMENTS))
     if is_json:
         between = _pattern(between).replace(_NAME, r"[\w.:/-]+")
@@ -88,35 +94,52 @@ def _parses_back(tokenizer: Any, description: Field, message: Message, prompt: s
     )
 
 
+def _samples(info: ChatTemplateInfo) -> Iterator[tuple[Message, str, str]]:
+    """Answers with their prompts and their texts. Those that the template cannot hold are left out."""
+    render = TurnRenderer(info)
+    chats = [[QUESTION, message] for message in (REPLY, _REASONED, _ONE_CALL, _TWO_CALLS)]
+    for messages in (*chats, [QUESTION, CALLING, TOOL_RESULT, REPLY]):
+        kwargs = dict.fromkeys(info.thinking_on, messages[-1] is _REASONED)
+        with suppress(InputError):
+            prompt, answer = render(Chat(messages, [], TOOLS, kwargs), len(messages) - 1)
+            if messages[-1] is not _TWO_CALLS or "nested" in answer:
+                yield messages[-1], prompt, answer
+
+
+def _header(prompt: str) -> str:
+    """The end of a prompt, from its last tag on and short of a thinking block."""
+    text = _THINK_TAG.split(re.split(f"{QUESTION['content']}|{RESULT}", prompt)[-1])[0]
+    return (last[0] if (last := _LAST_TAG.search(text)) else text).strip()
+
+
 def response_template(tokenizer: Any, info: ChatTemplateInfo) -> Field | None:
     """None if the template writes its calls in a way that this cannot describe."""
-    render = TurnRenderer(info)
-    samples = []
-    for message in (REPLY, _REASONED, _ONE_CALL, _TWO_CALLS):
-        kwargs = dict.fromkeys(info.thinking_on, message is _REASONED)
-        with suppress(InputError):
-            prompt, answer = render(Chat([QUESTION, message], [1], TOOLS, kwargs), 1)
-            if message is not _TWO_CALLS or "nested" in answer:
-                samples.append((message, prompt, answer))
-    if len(samples) < 3 or not info.answer_header.strip():
+    samples = list(_samples(info))
+    headers = dict.fromkeys(_header(prompt) for _, prompt, _ in samples)
+    if [message for message, _, _ in samples[:3]] != [REPLY, _REASONED, _ONE_CALL] or "" in headers:
         return None
     stop = any_of(info.stop_tokens).pattern
     reply, reasoned, call = (re.sub(f"(?:{stop})$", "", answer) for _, _, answer in samples[:3])
-    header = samples[1][1].rpartition(info.answer_header)[2]
-    opening, _, rest = (header + reasoned).partition(THOUGHT)
+    thinking_prompt = samples[1][1]
+    opening, _, rest = (thinking_prompt.rpartition(_header(thinking_prompt))[2] + reasoned).partition(THOUGHT)
     closing = rest.partition(MARK)[0]
     before_text, _, after_text = reply.partition(MARK)
     fields = {"content": {"close_pattern": rf"\s*{_pattern(after_text)}\s*(?:{stop})"}}
+    if _THINK_TAG.search(before_text):
+        # A thinking block that the answer only closes is no part of the call.
+        call = call.removeprefix(before_text)
+    elif before_text.strip():
+        # The text has a channel of its own.
+        fields["content"]["open_pattern"] = _pattern(before_text)
+        closing = closing.removesuffix(before_text)
     if opening.strip() and closing.strip():
         # Without thinking, some templates write only the closing tag.
-        opens = rf"{_pattern(opening)}|(?={_pattern(closing)})" if "think>" in closing else _pattern(opening)
+        opens = _pattern(opening) + (f"|(?={_pattern(closing)})" if _THINK_TAG.search(closing) else "")
         fields["reasoning_content"] = {"open_pattern": opens, "close_pattern": _pattern(closing)}
-    # A thinking block that the answer only closes is no part of the call.
-    call = call.removeprefix(before_text) if "think" in before_text.lower() else call
     for field in _call_fields(call, stop):
         description = {
             "defaults": {"role": "assistant"},
-            "start_anchor": info.answer_header.lstrip(),
+            "start_anchor_pattern": "|".join(map(_pattern, headers)),
             "fields": fields | {"tool_calls": {"content": "json", "repeats": True} | field},
         }
         if all(_parses_back(tokenizer, description, *sample) for sample in samples):

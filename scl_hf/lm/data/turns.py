@@ -57,6 +57,10 @@ class TurnRenderer:
             answer = self._closing_the_thought(chat, index, prompt) or whole[self._start(chat, index, prompt, whole) :]
         if not self.info.thinking_switch and _CLOSE not in message["content"]:
             answer = without_empty_thought(answer)
+        if prompt.rstrip().endswith("<think>"):
+            # The block is opened once and closed once, also where the template would do otherwise.
+            answer = answer.removeprefix("<think>")
+            answer = answer if _CLOSE in answer else _CLOSE + answer
         return prompt, self._ended(answer, message)
 
     def _whole(self, chat: Chat, index: int, message: Message) -> str:

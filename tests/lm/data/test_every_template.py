@@ -48,7 +48,7 @@ def draw_chat(draw, reasons, is_demanding):
         return message
 
     def function_call():
-        return {"name": "find", "arguments": {"query": text()}}
+        return {"name": "find", "arguments": {"query": text().replace("\n", " ")}}  # LFM2 would not escape it
 
     tools = [function("find", text(), query="string")] if is_demanding or draw.random() < 0.6 else []
     messages = []
@@ -98,7 +98,11 @@ def check_served_as_trained(row, sequences, saved, stops):
         text = saved.decode(answer)
         assert words(text) == words(message)
         # What the prompt and the answer leave open would make the answer part of the reasoning.
-        assert not re.search(r"<think>(?!.*</think>)", saved.decode(prompt[-12:]) + text, re.DOTALL)
+        assert not re.search(r"<think>(?!.*</think>)|<think>\s*<think>", saved.decode(prompt[-12:]) + text, re.DOTALL)
+        if saved.response_template:
+            parsed = saved.parse_response(answer, prefix=prompt, tools=row["tools"])
+            assert words(parsed.get("tool_calls")) == words(message.get("tool_calls"))
+            assert "tool_calls" in message or words(parsed["content"]) == words(message["content"])
     assert encode_prompt(saved, row["messages"][:index], row["tools"]) == served
 
 

@@ -114,6 +114,13 @@ def test_other_weights_steps_or_precision_share_neither_cache_nor_result(evaluat
     assert len(generated) == len(results_in(tmp_path / "scores")) == 4
 
 
+def test_a_penalty_in_the_models_generation_config_changes_no_answer(evaluate, tmp_path):
+    model = tiny.model()
+    plain = replies(evaluate(saved(model, tmp_path / "plain"), "crass", limit=2))
+    model.generation_config.update(repetition_penalty=0.01, no_repeat_ngram_size=1)
+    assert replies(evaluate(saved(model, tmp_path / "other"), "crass", limit=2, output_dir=str(tmp_path))) == plain
+
+
 def test_the_cache_holds_json_and_a_pickle_in_it_is_not_loaded(evaluate, scl_folder, tmp_path):
     (result,) = evaluate(scl_folder, "crass", limit=1)
     with closing(sqlite3.connect(next(tmp_path.glob("scores/cache/*.db")))) as database, database:
