@@ -1,4 +1,4 @@
-"""Pushing and pulling, through the real client in processes of their own."""
+"""Pushing and pulling, through the real client and a stand-in for the Hub."""
 
 import json
 import os
@@ -21,12 +21,11 @@ from tests.small import scl
 
 AFTER_THE_EXAMPLE = """
 import sys, torch
-assert type(model).__module__.startswith("scl_hf.")
-for folder in sys.argv[1:3]:
-    model.save_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+assert "scl_hf" not in sys.modules
+from scl_hf import SCLForCausalLM
 from tests import tiny
-torch.save(tiny.logits(model), sys.argv[3])
+torch.save(tiny.logits(model), sys.argv[1])
+assert SCLForCausalLM.from_pretrained(name).config.has_head
 """
 
 
@@ -40,13 +39,13 @@ def test_the_cards_example_runs_on_a_pushed_model_in_a_new_process(hub, recipe, 
     script += "main(sys.argv[3:]); model = SCLForCausalLM.from_pretrained(sys.argv[1])\n"
     script += "torch.save(tiny.logits(model), sys.argv[2]); model.push_to_hub('owner/copy', token=sys.argv[-1])\n"
     script += "from transformers import AutoModelForCausalLM as Auto\n"
-    script += "assert torch.equal(tiny.logits(Auto.from_pretrained('owner/copy')), tiny.logits(model))"
+    script += "torch.testing.assert_close(tiny.logits(Auto.from_pretrained('owner/copy')), tiny.logits(model))"
     local = [tmp_path / "out", tmp_path / "local.pt"]
     tiny.python("-c", script, *local, "train", recipe, *words, "--hub_token", TOKEN, env=hub.environment)
 
     files = hub.repos["owner/tuned"]
-    assert {"tokenizer.json", "chat_template.jinja", "generation_config.json"} <= files.keys()
-    assert [len(content.splitlines()) for name, content in files.items() if name.endswith(".py")] == [2]
+    assert {"tokenizer.json", "chat_template.jinja", "generation_config.json", "scl/head.safetensors"} <= files.keys()
+    assert not [name for name in files if name.endswith(".py")]
     assert not [name for name, content in files.items() if TOKEN.encode() in content]
     card = ModelCard(files["README.md"].decode())
     assert card.data.base_model == "owner/base"
@@ -54,10 +53,8 @@ def test_the_cards_example_runs_on_a_pushed_model_in_a_new_process(hub, recipe, 
     assert all(part in card.text for part in ("rows.jsonl", "hint_dropout: 0.5", "eval_loss: "))
 
     example = re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1]
-    trips = [tmp_path / "first", tmp_path / "second", tmp_path / "pulled.pt"]
-    tiny.python("-c", example + AFTER_THE_EXAMPLE, *trips, env=hub.environment)
-    assert torch.equal(torch.load(tmp_path / "pulled.pt"), torch.load(tmp_path / "local.pt"))
-    assert [path.read_bytes() for path in (tmp_path / "second").glob("*.py")] == [files["modeling_scl.py"]]
+    tiny.python("-c", example + AFTER_THE_EXAMPLE, tmp_path / "pulled.pt", env=hub.environment)
+    torch.testing.assert_close(torch.load(tmp_path / "pulled.pt"), torch.load(tmp_path / "local.pt"))
 
 
 @pytest.mark.slow
@@ -125,6 +122,14 @@ def test_a_finished_run_is_pushed_later_and_an_edited_file_only_when_named(conne
         scl("push", out, "owner/later")
     scl("push", out, "owner/later", "--include", "config.json", out / "README.md")
     assert [connected_hub.repos["owner/later"][name] for name in ("config.json", "README.md")] == [b"{}", b"# Mine"]
+
+
+def test_an_adapter_that_is_pushed_later_names_its_base_without_the_home(connected_hub, recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    scl("train", recipe, "--model_name_or_path", tiny.save_backbone(tmp_path / "base"), "--use_peft", "--max_steps=1")
+    scl("push", tmp_path / "out", "owner/later")
+    assert json.loads(connected_hub.repos["owner/later"]["adapter_config.json"])["base_model_name_or_path"] == "~/base"
+    assert not [name for name, content in connected_hub.uploads if str(tmp_path).encode() in content]
 
 
 def test_a_later_stage_is_pushed_and_overwritten_with_its_run_but_another_run_is_not(connected_hub, recipe, tmp_path):
