@@ -36,6 +36,8 @@ def _system_prompt(values: Values) -> str:
 
 
 def _chat(turns: list[Any], values: Values, first_answer: int = 0) -> Chat:
+    if values.keys().isdisjoint(_CHAT_COLUMNS):
+        return read_chat(turns, [], first_answer)
     bedrock = as_object(values.get("toolconfig"), "toolConfig")
     tools = read_tools(values.get("tools")) + read_tools(values.get("functions")) + read_tools(bedrock.get("tools"))
     chat = read_chat(turns, tools, first_answer)

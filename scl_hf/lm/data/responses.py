@@ -51,7 +51,7 @@ def _call_fields(call: str, stop: str) -> Iterator[Field]:
     opening = rf"\s*{_pattern(before)}\s*(?P<name>[\w.:/-]+)"
     head, is_json, tail = call.partition(as_json(_CALL["function"]))
     if is_json and head.strip() and tail.strip():
-        transform = {"type": "function", "function": "{content}"}
+        transform: Field = {"type": "function", "function": "{content}"}
         yield {"open_pattern": rf"\s*{_pattern(head)}", "close_pattern": _pattern(tail), "transform": transform}
     if listed := re.fullmatch(rf'(.*\S)\s*\[(\{{"name"|{_NAME}\().*\](.*)', call, re.DOTALL):
         transform = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}

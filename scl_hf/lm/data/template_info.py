@@ -14,8 +14,8 @@ FIX = "choose another template with chat_template_path"
 # Data often has these typed into its turns, where they mean what the template means by them.
 INLINE_TAG = re.compile(r"</?(think|tools|tool_call|tool_response)>|\[/?THINK\]")
 
-QUESTION = {"role": "user", "content": "question"}
-REPLY = {"role": "assistant", "content": MARK}
+QUESTION: Message = {"role": "user", "content": "question"}
+REPLY: Message = {"role": "assistant", "content": MARK}
 SYSTEM = {"role": "system", "content": "rules"}
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "Looks up.", "parameters": _PARAMETERS}}]
@@ -26,8 +26,8 @@ def tool_call(arguments: Any, name: str = "look_up", identifier: str = "call0000
 
 
 CALL = tool_call({"word": MARK})
-CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
-TOOL_RESULT = {"role": "tool", "content": RESULT, "tool_call_id": "call00001", "name": "look_up"}
+CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+TOOL_RESULT: Message = {"role": "tool", "content": RESULT, "tool_call_id": "call00001", "name": "look_up"}
 
 
 def think_block(reasoning: str) -> str:

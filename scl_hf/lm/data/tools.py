@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from itertools import chain
 from typing import Any
 
 from scl_hf.errors import InputError
@@ -99,7 +100,7 @@ def link_results(messages: list[Message]) -> None:
         elif message["role"] == "tool" and waiting:
             by_id = (call for call in waiting if call["id"] == message.get("tool_call_id"))
             by_name = (call for call in waiting if call["function"]["name"] == message.get("name"))
-            call = next(by_id, None) or next(by_name, waiting[0])
+            call = next(chain(by_id, by_name, waiting))
             waiting.remove(call)
             message.setdefault("tool_call_id", call["id"])
             message.setdefault("name", call["function"]["name"])

@@ -10,6 +10,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
+from transformers import GenerationConfig
 
 from scl_hf.compat.lm_eval_model import TokenLevelHFLM, TokenRequest
 from scl_hf.lm.batching import similar_lengths
@@ -24,6 +25,9 @@ class SharingLM(TokenLevelHFLM):
 
     def __init__(self, model: Any, tokenizer: Any, batch_size: int, denoising_steps: int) -> None:
         super().__init__(model, backend="causal", tokenizer=tokenizer, batch_size=batch_size)
+        # A task says how it decodes. A penalty or a sampler that the model brings would change its answers unseen.
+        kept = ("bos_token_id", "eos_token_id", "pad_token_id", "cache_implementation")
+        model.backbone.generation_config = GenerationConfig(**{k: getattr(model.generation_config, k) for k in kept})
         self.denoising_steps = denoising_steps
         self._progress = tqdm(disable=True)
         # Off the fast path, a cache may hold more than keys and values, and left padding may reach the state.
