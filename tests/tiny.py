@@ -34,6 +34,17 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 
+def chat_tokenizer(*more):
+    """With a template whose two tokens come after the vocabulary."""
+    extended = tokenizer()
+    extended.add_special_tokens({"extra_special_tokens": ["<|end|>", "<|start|>", *more]})
+    extended.chat_template = (
+        "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    )
+    return extended
+
+
 def settings(architecture, **overrides):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}

@@ -17,7 +17,6 @@ MODEL_ATTRIBUTES = (
     "base_model_prefix",
     "hf_device_map",
     "hf_quantizer",
-    "is_4bit_serializable",
     "is_loaded_in_4bit",
     "is_loaded_in_8bit",
     "is_quantized",

@@ -16,7 +16,7 @@ from scl_hf.compat.modules import view
 from scl_hf.drafter import FOLDER
 from scl_hf.errors import InputError
 from scl_hf.lm import saving
-from scl_hf.lm.backbone import name_of, text_side
+from scl_hf.lm.backbone import embedding_layers, is_multimodal, name_of, original, text_side
 from scl_hf.training import adapters
 from scl_hf.training.adapters import SCLPeftModel
 from scl_hf.training.paths import without_home
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 class CausalLMAdapter(SCLPeftModel):
     """A `PeftModel` around an `SCLForCausalLM`. PEFT itself only ever adapts, saves and loads the backbone."""
+
+    pushing = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "drafter":  # `generate` is the wrapped model's
@@ -43,13 +45,16 @@ class CausalLMAdapter(SCLPeftModel):
         model, config, folder = self.get_base_model(), self.active_peft_config, Path(save_directory)
         # Stock loaders need a local base's whole path, and what is uploaded must not name its owner.
         base = model.config.backbone_name
-        config.base_model_name_or_path = base and (without_home if self.hub_model_id else os.path.expanduser)(base)
-        config.revision, config.task_type = model.config.backbone_revision or config.revision, "CAUSAL_LM"
+        config.base_model_name_or_path = base and (without_home if self.pushing else os.path.expanduser)(base)
+        config.revision = model.config.backbone_revision or config.revision
+        # Without a task, PEFT records the base's class. The causal one may be the text side alone, named otherwise.
+        config.task_type = None if is_multimodal(model.backbone.config) else "CAUSAL_LM"
         state_dict = kwargs.pop("state_dict", None)
         state_dict = self.state_dict() if state_dict is None else state_dict
         stock = view(self.stock(), {}, _Uncarded)
-        # Embeddings that changed are in the adapter. PEFT's own test for them asks the Hub at every save.
-        stock.save_pretrained(str(folder), state_dict=state_dict, **{"save_embedding_layers": False} | kwargs)
+        # PEFT's own test for changed embeddings asks the Hub at every save.
+        kwargs.setdefault("save_embedding_layers", model.origin.keeps_embeddings)
+        stock.save_pretrained(str(folder), state_dict=state_dict, **kwargs)
         if kwargs.get("is_main_process", True):
             quantization = getattr(model.backbone.config, "quantization_config", None)
             saving.save_head(
@@ -57,12 +62,18 @@ class CausalLMAdapter(SCLPeftModel):
                 folder,
                 state_dict,
                 vocab_size=model.config.vocab_size,
+                keeps_embeddings=model.origin.keeps_embeddings,
                 dtype=str(model.backbone.config.dtype or torch.float32).removeprefix("torch."),
                 quantization_config=quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
             )
             model.generation_config.save_pretrained(folder)
             if model.drafter is not None:
                 model.drafter.save_pretrained(folder / FOLDER)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        uploaded = view(self, {})
+        uploaded.pushing = True
+        return PeftModel.push_to_hub(uploaded, *args, **kwargs)
 
     def load_adapter(self, model_id: str | os.PathLike[str], adapter_name: str, **kwargs: Any) -> Any:
         """Trainer resumes through this, so the active adapter brings its head along."""
@@ -87,15 +98,16 @@ class _Uncarded(PeftModel):
     create_or_update_model_card = SCLPeftModel.create_or_update_model_card
 
 
-def add_adapter(model: Any, config: PeftConfig, also_train: list[str]) -> SCLPeftModel:
-    """Attach a new adapter to an `SCLForCausalLM`. The modules in `also_train` are trained whole and saved in it."""
+def add_adapter(model: Any, config: PeftConfig) -> SCLPeftModel:
+    """Attach a new adapter to an `SCLForCausalLM`."""
     adapters.refuse_virtual_tokens(config)
     config = copy.deepcopy(config)
     if hasattr(config, "target_modules") and config.target_modules in (None, "all-linear"):
         _target_everything(model.backbone, config)
-    whole = [*(getattr(config, "modules_to_save", None) or []), *also_train]
-    names = [name_of(module, model) for module in (model.get_input_embeddings(), model.get_output_embeddings())]
-    if _tied(model) and any(name.endswith(part) for name in names for part in whole):
+    whole = list(getattr(config, "modules_to_save", None) or [])
+    names = [name_of(layer, model) for layer in embedding_layers(model)]
+    grown = model.config.format_version == 1 and model.config.vocab_size > model.origin.vocab_size
+    if grown or (_tied(model) and any(name.endswith(tuple(whole)) for name in names)):
         whole += [name for name in names if not name.endswith(tuple(whole))]
     config.modules_to_save = list(dict.fromkeys(whole)) or None
     adapted = adapters.add_adapter(model, config) if model.config.format_version == 1 else attach_adapter(model, config)
@@ -160,19 +172,15 @@ def adopt_adapter(adapted: PeftModel, model: Any = None) -> SCLPeftModel:
     return ours.record_ties()
 
 
-def _originals(model: Any) -> list[Any]:
-    return [getattr(x, "original_module", x) for x in (model.get_input_embeddings(), model.get_output_embeddings())]
-
-
 def _tied(model: Any) -> bool:
-    inputs, outputs = _originals(model)
+    inputs, outputs = map(original, embedding_layers(model))
     return inputs.weight is outputs.weight
 
 
 def _tie_copies(adapted: SCLPeftModel) -> SCLPeftModel:
     """PEFT copies tied embeddings apart. Copies that are equal become one again; both are saved, for any loader."""
     model = adapted.get_base_model()
-    wrappers = model.get_input_embeddings(), model.get_output_embeddings()
+    wrappers = embedding_layers(model)
     if _tied(model) and all(isinstance(wrapper, ModulesToSaveWrapper) for wrapper in wrappers):
         inputs, outputs = (wrapper.modules_to_save[wrapper.active_adapters[0]] for wrapper in wrappers)
         with gathered(inputs.weight), gathered(outputs.weight):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from scl_hf.compat.modules import view
 from scl_hf.errors import InputError
@@ -18,7 +18,7 @@ class _StandIn(nn.Module):
     @property
     def weight(self) -> Any:
         """Some models cast the hidden state to its type."""
-        return self.lm_head.weight
+        return original(self.lm_head).weight
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.function(hidden)
@@ -29,7 +29,7 @@ class Backbone:
 
     def __init__(self, model: PreTrainedModel) -> None:
         lm_head = model.get_output_embeddings()
-        if not hasattr(lm_head, "out_features"):
+        if not hasattr(original(lm_head), "out_features"):
             raise InputError(f"{type(model).__name__} has no lm_head. Load the model with AutoModelForCausalLM.")
         self.model, self.lm_head_name = model, name_of(lm_head, model)
         self.replacements: Mapping[str, nn.Module] = {}  # more modules to stand in for
@@ -47,7 +47,7 @@ class Backbone:
 
         def keep(hidden: Tensor) -> Tensor:
             states.append(hidden)
-            return hidden.new_zeros(1, 1, self.lm_head.out_features) if project is None else project(hidden)
+            return hidden.new_zeros(1, 1, original(self.lm_head).out_features) if project is None else project(hidden)
 
         outputs = self.with_lm_head(keep)(**inputs, return_dict=True)
         return states[0], outputs
@@ -61,8 +61,22 @@ class Backbone:
         return logits[0]
 
 
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    return config.get_text_config() is not config
+
+
 def is_quantized(model: nn.Module) -> bool:
     return bool(getattr(model, "is_quantized", False))
+
+
+def embedding_layers(model: PreTrainedModel) -> tuple[Any, Any]:
+    return model.get_input_embeddings(), model.get_output_embeddings()
+
+
+def original(layer: Any) -> Any:
+    """A layer without what PEFT has put around it."""
+    layer = getattr(layer, "original_module", layer)
+    return getattr(layer, "base_layer", layer)
 
 
 def name_of(module: nn.Module, model: nn.Module) -> str:
@@ -71,7 +85,7 @@ def name_of(module: nn.Module, model: nn.Module) -> str:
 
 def text_side(model: PreTrainedModel) -> list[nn.Module]:
     """The modules that text passes through: all of them, unless the model also has an encoder of images or sound."""
-    if model.config.get_text_config() is model.config:
+    if not is_multimodal(model.config):
         return [model]
     return [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()]
 

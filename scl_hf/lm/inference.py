@@ -33,6 +33,9 @@ def load_for_inference(
     except ValueError as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} cannot be opened as a causal language model: {cause}") from error
+    for module in model.modules() if typed else ():
+        if hasattr(type(module), "merge") and hasattr(module, "trainable_tokens_delta"):
+            module.merge()  # or PEFT would copy the embeddings for every new token
     return model.eval(), tokenizer
 
 

@@ -24,6 +24,7 @@ from transformers.utils import find_adapter_config_file
 from scl_hf.drafter import Drafter
 from scl_hf.errors import InputError
 from scl_hf.lm import format1, saving
+from scl_hf.lm.backbone import original
 from scl_hf.lm.config import SCLConfig
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.config import settings_of
@@ -63,7 +64,7 @@ def wrap(cls: Any, backbone: PreTrainedModel, **hub: Any) -> Any:
     """Put a loaded causal language model into `cls`, with no head yet, and record where its weights came from."""
     name = backbone.name_or_path
     model = cls(SCLConfig(has_head=False, name_or_path=name), backbone)
-    model.origin = saving.Origin.of(backbone, **hub)
+    model.origin.processor_files = saving.processor_files(backbone, **hub)
     model.config.backbone_name = (without_home(str(Path(name).resolve())) if os.path.isdir(name) else name) or None
     model.config.update({"backbone_revision": hub.get("revision"), "backbone_checksum": checksum(model)})
     # On CPUs with AVX-512 bf16, one evaluation would repack 4-bit weights, and every later gradient would be wrong.
@@ -164,6 +165,7 @@ def _from_adapter(cls: Any, name: str, hub: dict[str, Any], trainable: bool, kwa
             )
         if stored.get("vocab_size") not in (None, model.config.vocab_size):
             model.resize_token_embeddings(stored["vocab_size"], mean_resizing=False)  # the adapter holds their values
+        model.origin.keeps_embeddings = bool(stored.get("keeps_embeddings"))
         model.generation_config = model.generation_config.from_pretrained(name, **hub)
     if old and old.has_head:
         format1.use_head(model)
@@ -199,8 +201,7 @@ def for_checkpoint(model: Any, folder: Path) -> Any:
 
 def checksum(model: Any) -> str | None:
     """A hash of a part of `lm_head`, which all training moves, and loading in bf16 or in 4 bits does not."""
-    lm_head = model.get_output_embeddings()
-    weight = getattr(lm_head, "original_module", lm_head).weight  # without what PEFT has trained
+    weight = original(model.get_output_embeddings()).weight
     exact = weight.dtype in (torch.bfloat16, torch.float32, torch.float64)
     if weight.is_meta or not exact or (is_fsdp_enabled() and not is_local_dist_rank_0()):
         return None

@@ -19,7 +19,7 @@ from scl_hf.drafter import FOLDER, Drafter
 from scl_hf.drafter import generate as generate_with_drafter
 from scl_hf.errors import InputError
 from scl_hf.lm import decoding, format1, loading, saving
-from scl_hf.lm.backbone import stop_tokens, text_side
+from scl_hf.lm.backbone import original, stop_tokens, text_side
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.fast.attention import restoring_attention
 from scl_hf.lm.fast.compilation import compile_layers
@@ -56,7 +56,7 @@ class SCLForCausalLM(BackboneWrapper):
     def __init__(self, config: SCLConfig, backbone: nn.Module | None = None) -> None:
         """Build a random model, or share the weights of `backbone`. Most callers want `from_backbone`."""
         super().__init__(config, AutoModelForCausalLM.from_config(config.text_config) if backbone is None else backbone)
-        self.origin = saving.Origin()
+        self.origin = saving.Origin.of(self.backbone)
         self.register_module("scl_head", None)
         if config.has_head and config.format_version == 1:
             format1.use_head(self)
@@ -122,12 +122,14 @@ class SCLForCausalLM(BackboneWrapper):
             super().__setattr__(name, value)
 
     def new_head(self) -> DenoisingHead:
-        return DenoisingHead(self.runner.lm_head.in_features, self.get_input_embeddings().embedding_dim)
+        return DenoisingHead(
+            original(self.runner.lm_head).in_features, original(self.get_input_embeddings()).embedding_dim
+        )
 
     def set_head(self, head: nn.Module | None) -> None:
         """Put it beside `lm_head`, or on the CPU if that has no weights yet."""
         if head is not None:
-            weight = self.runner.lm_head.weight
+            weight = original(self.runner.lm_head).weight
             dtype = weight.dtype if weight.is_floating_point() and weight.requires_grad else torch.float32
             head.to("cpu" if weight.is_meta else weight.device, dtype).train(self.training)
         self.scl_head, self.config.has_head = head, head is not None
@@ -145,7 +147,7 @@ class SCLForCausalLM(BackboneWrapper):
 
     def new_modules_learning_rate(self) -> float:
         """1e-3 at SmolLM2-135M's width. Adam's effect on a layer's output grows with its width."""
-        return 1e-3 * min(1.0, 576 / int(self.runner.lm_head.in_features))
+        return 1e-3 * min(1.0, 576 / int(original(self.runner.lm_head).in_features))
 
     def compile_regions(self, **options: Any) -> None:
         compile_layers(self.get_decoder(), **options)
@@ -173,7 +175,7 @@ class SCLForCausalLM(BackboneWrapper):
         return GaussianNoise(schedule=self.config.noise_schedule)
 
     def first_hint(self, keys: Tensor, from_noise: bool) -> Hint:
-        like = keys.new_empty(len(keys), self.get_input_embeddings().embedding_dim, dtype=torch.float32)
+        like = keys.new_empty(len(keys), original(self.get_input_embeddings()).embedding_dim, dtype=torch.float32)
         return self.noise().start(like, keys, from_noise=from_noise)
 
     @torch.no_grad()

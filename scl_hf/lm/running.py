@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scl_hf.lm.backbone import Backbone
+from scl_hf.lm.backbone import Backbone, original
 from scl_hf.lm.fast import probe
 from scl_hf.lm.fast.attention import packed_arguments, runs_per_document
-from scl_hf.lm.fast.loss import FusedLoss, LogitLoss, LogitTransform, plain_linear
+from scl_hf.lm.fast.loss import FusedLoss, LogitLoss, LogitTransform, working_layer
 from scl_hf.lm.fast.packing import PackedBatch, TokenStates
 
 logger = logging.getLogger(__name__)
@@ -48,10 +48,12 @@ class Runner(Backbone):
     def losses(self) -> FusedLoss | LogitLoss:
         if self._fused_loss is not None and self._fused_loss.lm_head is not self.lm_head:
             del self._fused_loss
-        return self._fused_loss if self._fused_loss and plain_linear(self.lm_head) else LogitLoss(self.logits)
+        return (
+            self._fused_loss if self._fused_loss and working_layer(self.lm_head) is not None else LogitLoss(self.logits)
+        )
 
     def raw_logits(self, hidden: Tensor) -> Tensor:
-        weight = self.lm_head.weight
+        weight = original(self.lm_head).weight
         logits: Tensor = self.lm_head(hidden.to(weight.dtype) if weight.is_floating_point() else hidden)
         return logits
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from scl_hf.compat.hub_files import find_file
 from scl_hf.errors import InputError
-from scl_hf.lm.backbone import stop_tokens
+from scl_hf.lm.backbone import is_multimodal, stop_tokens
 from scl_hf.lm.config import SCLConfig
 from scl_hf.training.config import SETTINGS
 
@@ -32,17 +32,25 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 class Origin:
     """What the backbone came with, and is saved with."""
 
-    pad_token_id: int | None = None
-    processor_files: dict[str, bytes] = field(default_factory=dict)  # no server opens a multimodal model without them
+    vocab_size: int
+    pad_token_id: int | None
+    stop_tokens: list[int]
+    processor_files: dict[str, bytes] = field(default_factory=dict)
+    keeps_embeddings: bool = False  # an adapter must hold them whole, since they have new rows that it does not train
 
     @classmethod
-    def of(cls, backbone: PreTrainedModel, **hub: Any) -> "Origin":
-        text, files = backbone.config.get_text_config(), {}
-        if text is not backbone.config and backbone.name_or_path:
-            with suppress(OSError):  # a model that the caller built may have any name
-                paths = (find_file(backbone.name_or_path, name, **hub) for name in PROCESSOR_FILES)
-                files = {path.name: path.read_bytes() for path in paths if path}
-        return cls(getattr(text, "pad_token_id", None), files)
+    def of(cls, backbone: PreTrainedModel) -> "Origin":
+        text = backbone.config.get_text_config()
+        return cls(text.vocab_size, getattr(text, "pad_token_id", None), stop_tokens(backbone.generation_config))
+
+
+def processor_files(backbone: PreTrainedModel, **hub: Any) -> dict[str, bytes]:
+    """No server opens a multimodal model without them."""
+    if is_multimodal(backbone.config) and backbone.name_or_path:
+        with suppress(OSError):  # a model that the caller built may have any name
+            paths = (find_file(backbone.name_or_path, name, **hub) for name in PROCESSOR_FILES)
+            return {path.name: path.read_bytes() for path in paths if path}
+    return {}
 
 
 def save_model(model: Any, folder: Path, state_dict: dict[str, Tensor], is_main_process: bool, **kwargs: Any) -> None:

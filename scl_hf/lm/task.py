@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from transformers.utils import find_adapter_config_file
 
 from scl_hf.data import digest, load_splits
 from scl_hf.errors import InputError
-from scl_hf.lm.adapters import add_adapter, adopt_adapter
+from scl_hf.lm.adapters import CausalLMAdapter, add_adapter, adopt_adapter
 from scl_hf.lm.arguments import SCLTrainingArguments
-from scl_hf.lm.backbone import is_quantized, name_of, stop_tokens
+from scl_hf.lm.backbone import is_quantized, stop_tokens
 from scl_hf.lm.chat import answer
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.data import Collator, choose_format, preview, tokenize, wanted_columns
@@ -25,6 +26,7 @@ from scl_hf.lm.fast.balancing import balancer
 from scl_hf.lm.loading import HUB_ARGUMENTS, auto_class, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
+from scl_hf.lm.taught_tokens import teach_tokens
 from scl_hf.lm.trainer import SCLTrainer
 from scl_hf.lm.trl_keys import translate_recipe
 from scl_hf.training.adapters import refuse_second_adapter
@@ -35,11 +37,12 @@ from scl_hf.training.keys import Given
 from scl_hf.training.task import Setup, Task
 
 USAGE = """\
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from {package} import {loader}
+from transformers import AutoTokenizer
 
 name = {name!r}
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name)
+model = {loader}.from_pretrained(name)
 messages = [{{"role": "user", "content": "Name a primary colour."}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0], skip_special_tokens=True))"""
@@ -88,15 +91,20 @@ class CausalLMTask(Task):
         _check_trainable(model, peft_config is not None)
         if args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = False
-        # Tokenised examples need no tokenizer.
-        resized = [] if processor is None else _fit_to_tokenizer(model, processor, train, args)
+        if processor is not None:  # tokenised examples need none
+            _fit_to_tokenizer(model, processor, train, args)
         model.config.update(settings_of(args))
         if args.router_aux_loss_coef is not None:
             model.config.set_router_weight(args.router_aux_loss_coef)
         model.set_objective(model.config.objective)
         if isinstance(model, PeftModel):
-            return adopt_adapter(model), processor
-        return model if peft_config is None else add_adapter(model, peft_config, resized), processor
+            model = adopt_adapter(model)
+        elif peft_config is not None:
+            model = add_adapter(model, peft_config)
+        if isinstance(model, CausalLMAdapter):
+            examples = None if train is None else partial(tokenize, train, processor, args, log=False)
+            teach_tokens(model, processor, examples, **_hub_arguments(args))
+        return model, processor
 
     def prepare(self, dataset: Any, model: Any, processor: Any, args: SCLTrainingArguments, split: str) -> Any:
         if processor is not None:
@@ -116,14 +124,17 @@ class CausalLMTask(Task):
         return {"mean_token_accuracy": totals["correct"].item() / count} if count else {}
 
     def card(self, model: Any, repo_id: str) -> tuple[dict[str, Any], str]:
-        return {"pipeline_tag": "text-generation"}, USAGE.format(name=repo_id)
+        package, loader = "transformers", auto_class(model.backbone.config, repo_id).__name__
+        has_tokens = hasattr(model.get_input_embeddings(), "token_adapter") or model.origin.keeps_embeddings
+        if model.config.format_version == 1 or has_tokens:  # the base's embeddings may have to grow
+            package, loader = "scl_hf", "SCLForCausalLM"
+        return {"pipeline_tag": "text-generation"}, USAGE.format(name=repo_id, package=package, loader=loader)
 
 
 def _wrap(model: Any, tokenizer: Any, args: SCLTrainingArguments, *, adapter: bool) -> tuple[Any, Any]:
     """An `SCLForCausalLM`, or an adapter around one, and its tokenizer if it has one."""
     if isinstance(model, str | os.PathLike):
-        arguments = _loading_arguments(args)
-        hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
+        arguments, hub = _loading_arguments(args), _hub_arguments(args)
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(locate(model), trust_remote_code=False, **hub)
         frozen = adapter or find_adapter_config_file(locate(model), **hub)
@@ -138,19 +149,21 @@ def _wrap(model: Any, tokenizer: Any, args: SCLTrainingArguments, *, adapter: bo
     return model, tokenizer
 
 
-def _fit_to_tokenizer(model: Any, tokenizer: Any, train: Any, args: SCLTrainingArguments) -> list[str]:
-    """Give the model the data's stop tokens and room for new tokens. Returns the modules that have grown."""
+def _fit_to_tokenizer(model: Any, tokenizer: Any, train: Any, args: SCLTrainingArguments) -> None:
+    """Give the model the data's stop tokens and room for new tokens."""
     stops = choose_format(tokenizer, train, args) if train is not None else []
     generation = model.generation_config
     generation.eos_token_id = list(dict.fromkeys([*stops, *stop_tokens(generation)])) or None
     generation.pad_token_id = tokenizer.pad_token_id
     generation.use_cache = model.config.get_text_config().use_cache = True
     if len(tokenizer) <= model.config.vocab_size:
-        return []
+        return
     if isinstance(model, PeftModel):
-        raise InputError("The tokenizer has new tokens, which this adapter cannot learn. Start a new adapter.")
+        raise InputError(
+            "The tokenizer has more tokens than the model under this adapter. Call resize_token_embeddings "
+            "before adding the adapter, or merge it with `scl export` and start a new one."
+        )
     model.resize_token_embeddings(len(tokenizer))
-    return [name_of(module, model) for module in (model.get_input_embeddings(), model.get_output_embeddings())]
 
 
 def _open(options: CausalLMOptions, args: SCLTrainingArguments) -> tuple[PreTrainedTokenizerBase, Any, Any]:
@@ -186,6 +199,10 @@ def _check_trainable(model: Any, adapter: bool) -> None:
             "The model's weights have changed since it was loaded, so an adapter could not find them again. "
             "Save the model, and pass its folder."
         )
+
+
+def _hub_arguments(args: SCLTrainingArguments) -> dict[str, Any]:
+    return {key: value for key, value in _loading_arguments(args).items() if key in HUB_ARGUMENTS}
 
 
 def _loading_arguments(args: SCLTrainingArguments) -> dict[str, Any]:

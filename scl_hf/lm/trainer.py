@@ -13,6 +13,7 @@ from transformers import Trainer, TrainingArguments
 
 from scl_hf.data import as_rows
 from scl_hf.errors import InputError
+from scl_hf.lm.adapters import CausalLMAdapter
 from scl_hf.lm.arguments import SCLTrainingArguments
 from scl_hf.lm.data import Collator
 from scl_hf.lm.fast.packing import PackedBatch
@@ -57,6 +58,8 @@ class SCLTrainer(ConsistencyTrainer):
         data = (_formatted(dataset, formatting_func, column) for dataset in (train_dataset, eval_dataset))
         super().__init__(model, args, data_collator, *data, processing_class, **kwargs)
         self.formatting_func = formatting_func
+        if self.is_fsdp_enabled and isinstance(self.model, CausalLMAdapter) and self.model.config.has_head:
+            _require_full_state_dict(self.accelerator.state.fsdp_plugin)
         self.neftune_noise_alpha = None  # the model adds it: Trainer's hook would scale it by the whole batch's length
         if isinstance(self.task.collator(self.processing_class), Collator) and data_collator and self.train_dataset:
             _check_stock_collator(data_collator, list(islice(self.train_dataset, 8)))
@@ -69,6 +72,13 @@ class SCLTrainer(ConsistencyTrainer):
         if alpha := self.args.neftune_noise_alpha:
             inputs = {**inputs, "neftune_noise_alpha": alpha}
         return super().compute_loss(model, inputs, *args, **kwargs)
+
+
+def _require_full_state_dict(plugin: Any) -> None:
+    if "FULL_STATE_DICT" not in str(plugin.state_dict_type):
+        raise InputError(
+            "An adapter's sharded checkpoint would lack the head. Set fsdp_state_dict_type: FULL_STATE_DICT."
+        )
 
 
 def _with_keys(args: Any, keys: dict[str, Any], model: Any, quantization_config: Any) -> SCLTrainingArguments:

@@ -48,7 +48,7 @@ def model_card(trainer: Any, repo_id: str, datasets: list[str], metadata: dict[s
         f"# {'An adapter' if adapter else 'A model'} trained with {method}",
         "Trained with scl-hf, from:",
         _block("yaml", _yaml({name: value or "not recorded" for name, value in origin.items()})),
-        "## Use\n\nWith the scl-hf package installed:",
+        "## Use" + ("\n\nWith the scl-hf package installed:" if re.search("scl_hf|trust_remote_code", usage) else ""),
         _block("python", usage),
         "## Results",
         f"On held-out data, with no hint of the label:\n\n{_block('yaml', _yaml(results))}"

@@ -7,10 +7,18 @@ from pathlib import Path
 
 import torch
 from accelerate import DistributedType, PartialState
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 from scl_hf import SCLTrainer
 from scl_hf.cli.main import main
 from scl_hf.training import arguments
+from scl_hf.training.sharding import gathered
+
+
+def gathered_rows(weight, rows):
+    with gathered(weight):
+        return weight[rows].clone()
+
 
 arguments.launch_device = lambda use_cpu: torch.device("cpu")
 if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
@@ -19,6 +27,8 @@ if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_FSDP") == "t
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
     PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
     PartialState.wait_for_everyone = lambda self: torch.distributed.barrier()
+# PEFT gathers these rows on a CUDA device.
+TrainableTokensLayer._collect_token_weights = lambda self, weight, rows, _: gathered_rows(weight, rows)
 
 train = SCLTrainer.train
 

@@ -13,6 +13,7 @@ from scl_hf import SCLForCausalLM
 from scl_hf.cli.main import main
 from tests import tiny
 from tests.distributed.launching import CONFIGS, launch_script
+from tests.lm import architectures
 
 pytestmark = pytest.mark.slow
 ROWS_A_STEP = 8
@@ -58,6 +59,7 @@ def assert_same_run(folder, reference, tolerance=1e-4):
     if tolerance <= 1e-4:
         models = [SCLForCausalLM.from_pretrained(run) for run in (folder, reference)]
         torch.testing.assert_close(*map(tiny.logits, models), rtol=0, atol=1e-3)
+        torch.testing.assert_close(*(model.scl_head.state_dict() for model in models), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -83,11 +85,42 @@ def test_ranks_follow_the_trajectory_of_one_process(recipe, tmp_path, config, ra
 
 @pytest.mark.parametrize(
     ("config", "wrapper"),
-    [("ddp", "DistributedDataParallel"), ("zero3", "DeepSpeedEngine"), ("fsdp2", "FSDPSCLPeftModel")],
+    [("ddp", "DistributedDataParallel"), ("zero3", "DeepSpeedEngine"), ("fsdp2", "FSDPCausalLMAdapter")],
 )
 def test_lora_follows_the_trajectory_of_one_process(recipe, tmp_path, config, wrapper):
     assert launch(config, 2, recipe, tmp_path / "many", *LORA)["wrapper"] == wrapper
     assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *LORA))
+
+
+def test_zero3_trains_a_hybrid_on_packs_on_the_general_path_and_restores_the_best_head(recipe, tmp_path):
+    architectures.backbone("lfm2").save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    words = ["--model_name_or_path", str(tmp_path / "base"), "--packing", "--max_length=400", "--max_steps=2"]
+    words += [
+        "--save_steps=1",
+        "--eval_strategy=steps",
+        "--eval_steps=1",
+        "--load_best_model_at_end",
+        "--greater_is_better",
+    ]
+    assert launch("zero3", 2, recipe, tmp_path / "many", *words, rows=2)["released"]
+    assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *words, rows=2))
+    heads = [load_file(tmp_path / "many" / folder / "scl/head.safetensors") for folder in (".", "checkpoint-1")]
+    assert heads[0]["down"].any()
+    torch.testing.assert_close(*heads)
+
+
+@pytest.mark.parametrize(("config", "tied"), [("zero3", False), ("fsdp2", True)])
+def test_sharded_lora_trains_experts_and_taught_tokens(recipe, tmp_path, config, tied):
+    sizes = {"vocab_size": tiny.VOCABULARY + 2, "tie_word_embeddings": tied}
+    base = tiny.save_backbone(tmp_path / "base", "qwen3_moe", **architectures.EXPERTS | sizes)
+    tiny.chat_tokenizer().save_pretrained(base)
+    # The router loss is a statistic of each micro-batch, so it would depend on the number of ranks.
+    words = ["--model_name_or_path", base, *LORA, "--router_aux_loss_coef=0", "--max_steps=2"]
+    launch(config, 2, recipe, tmp_path / "many", *words)
+    assert_same_run(tmp_path / "many", single(recipe, tmp_path / "one", *words))
+    names = "".join(load_file(tmp_path / "many" / "adapter_model.safetensors"))
+    assert all(part in names for part in ("experts.lora_B", "trainable_tokens_delta"))
 
 
 def test_zero3_goes_on_from_an_scl_model_when_ranks_have_64_320_or_no_labels(recipe, tmp_path):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PromptTuningConfig, get_peft_model
@@ -7,6 +9,7 @@ from transformers import AutoModelForCausalLM, pipeline
 from scl_hf import SCLForCausalLM, SCLTrainer
 from scl_hf.errors import InputError
 from tests import tiny
+from tests.hub import TOKEN
 
 
 def trainer(model, folder, lora=None, **overrides):
@@ -168,15 +171,16 @@ def test_a_model_from_get_peft_model_trains_and_saves_a_plain_adapter(backbone_f
     assert SCLForCausalLM.from_pretrained(tmp_path).scl_head.down.any()
 
 
-def test_a_base_in_the_home_folder_is_named_in_full_until_the_adapter_is_pushed(tmp_path, monkeypatch):
+def test_a_base_in_the_home_folder_is_named_in_full_but_not_in_a_push(connected_hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     model = trainer(tiny.save_backbone(tmp_path / "base"), tmp_path / "out", LoraConfig()).model
-    for repository, expected in ((None, str(tmp_path / "base")), ("owner/tuned", "~/base")):
-        model.hub_model_id = repository
-        model.save_pretrained(tmp_path / "out")
-        assert LoraConfig.from_pretrained(str(tmp_path / "out")).base_model_name_or_path == expected
-        assert torch.equal(tiny.logits(SCLForCausalLM.from_pretrained(tmp_path / "out")), tiny.logits(model))
-    assert not [path for path in (tmp_path / "out").rglob("*.*") if str(tmp_path).encode() in path.read_bytes()]
+    model.push_to_hub("owner/tuned", token=TOKEN)
+    files = connected_hub.repos["owner/tuned"]
+    assert json.loads(files["adapter_config.json"])["base_model_name_or_path"] == "~/base"
+    assert "scl/head.safetensors" in files
+    assert not [name for name, content in files.items() if str(tmp_path).encode() in content]
+    model.save_pretrained(tmp_path / "out")
+    assert LoraConfig.from_pretrained(str(tmp_path / "out")).base_model_name_or_path == str(tmp_path / "base")
 
 
 def test_an_adapter_refuses_a_base_whose_weights_have_changed(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel
+from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig
 from safetensors.torch import load_file
 
 from scl_hf import SCLForCausalLM
@@ -89,14 +89,15 @@ def test_scl_trains_and_the_saved_folder_is_the_stock_model_with_our_logits(name
 def test_lora_trains_the_text_side_with_its_experts_and_stock_peft_gives_our_logits(name, tmp_path):
     stock = architectures.backbone(name)
     stock.save_pretrained(tmp_path / "base")
-    model = add_adapter(SCLForCausalLM.from_backbone(tmp_path / "base"), LoraConfig(r=4, lora_dropout=0.05), [])
+    model = add_adapter(SCLForCausalLM.from_backbone(tmp_path / "base"), LoraConfig(r=4, lora_dropout=0.05))
     train(model)
     model.save_pretrained(tmp_path / "out")
     saved = load_file(tmp_path / "out" / "adapter_model.safetensors")
     assert all("lora_" in key and "visual" not in key and "vision" not in key for key in saved)
     has_experts = any(".experts." in key for key in stock.state_dict())
     assert any(".experts." in key and "lora_B" in key and saved[key].any() for key in saved) == has_experts
-    reloaded = PeftModel.from_pretrained(type(stock).from_pretrained(tmp_path / "base"), tmp_path / "out")
+    loader = AutoPeftModel if "vision_config" in architectures.ALL[name] else AutoPeftModelForCausalLM
+    reloaded = loader.from_pretrained(str(tmp_path / "out"))
     torch.testing.assert_close(tiny.logits(reloaded), tiny.logits(model))
     merged = SCLForCausalLM.from_pretrained(tmp_path / "out").merge_and_unload()
     torch.testing.assert_close(tiny.logits(merged), tiny.logits(model), rtol=1e-3, atol=1e-3)

@@ -179,12 +179,13 @@ def _needs_no_work(rows: Any, tokenizer: Any, max_length: int | None, pack: bool
 
 
 def tokenize(
-    rows: Any, tokenizer: Any, options: TextOptions, *, name: str = "train", pack: bool = False
+    rows: Any, tokenizer: Any, options: TextOptions, *, name: str = "train", pack: bool = False, log: bool = True
 ) -> "Dataset | IterableDataset":
     """Return `input_ids` and unshifted `labels`, and for packs `position_ids` that restart at each sequence."""
     if _needs_no_work(rows, tokenizer, options.max_length, pack):
         return rows
     split = as_rows(rows, name)
     dataset, report = prepare(split, tokenizer, options, name, pack)
-    _log(f"{name}, the first examples" if isinstance(split, Stream) else name, report)
+    if log:
+        _log(f"{name}, the first examples" if isinstance(split, Stream) else name, report)
     return dataset

@@ -77,15 +77,18 @@ class _CrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        rows: Tensor | None,
+        lm_head: "Projection",
         labels: Tensor,
         cap: float | None,
-        product: torch.dtype,
         with_grad: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        z, w, wide = hidden.to(product), weight.to(product), _wide(product)
+        product, wide = lm_head.product, _wide(lm_head.product)
+        z, w = hidden.to(product), lm_head.merged()
         grad_hidden = torch.empty_like(z) if with_grad else None
         grad_weight = torch.zeros_like(w, dtype=wide) if with_grad and ctx.needs_input_grad[1] else None
         grad_bias = w.new_zeros(len(w), dtype=wide) if with_grad and ctx.needs_input_grad[2] else None
+        grad_rows = torch.zeros_like(rows, dtype=wide) if with_grad and rows is not None else None
         chunks, scores = _chunks(len(z), w, CPU_CHUNK_ELEMENTS), []
         # Rows are padded to an odd multiple of 64. With the round sizes of real vocabularies they collide in the cache.
         vocabulary = len(w)
@@ -102,6 +105,8 @@ class _CrossEntropy(torch.autograd.Function):
                 torch.mm(grad, w, out=grad_hidden[chunk])
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=wide)
+            if grad_rows is not None:
+                grad_rows += grad[:, lm_head.index].T @ z[chunk]
             if grad_weight is not None and product == wide:
                 grad_weight.addmm_(grad.T, z[chunk])
             elif grad_weight is not None:
@@ -110,7 +115,7 @@ class _CrossEntropy(torch.autograd.Function):
                     total += part @ z[chunk]
 
         nll, correct = map(torch.cat, zip(*scores, strict=True))
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, grad_rows)
         ctx.mark_non_differentiable(nll, correct)
         return nll.sum(), nll, correct
 
@@ -141,13 +146,37 @@ class _GramForm(torch.autograd.Function):
         return 2 * scale * projected, grad_weight, None
 
 
-def plain_linear(lm_head: Any) -> nn.Linear | None:
-    """The layer that does the work of `lm_head`, unless that is adapted, quantised or offloaded."""
-    if hasattr(lm_head, "modules_to_save"):  # PEFT trains a copy
+class Projection(NamedTuple):
+    """The weights of `lm_head`, while they are whole."""
+
+    weight: Tensor
+    bias: Tensor | None
+    product: torch.dtype  # the type of the multiplications
+    index: Tensor | None = None  # the rows that PEFT's trainable tokens replace
+    rows: Tensor | None = None
+
+    def merged(self) -> Tensor:
+        weight = self.weight.to(self.product)
+        return (
+            weight
+            if self.index is None or self.rows is None
+            else weight.index_copy(0, self.index, self.rows.to(weight))
+        )
+
+
+def working_layer(lm_head: Any) -> Any:
+    """The linear layer or the trainable tokens within `lm_head`. None if it is adapted, quantised or offloaded."""
+    layer = linear = lm_head
+    if hasattr(lm_head, "token_adapter"):
+        layer, linear = lm_head.token_adapter, lm_head.original_module
+        if layer.disable_adapters or layer.merged or len(layer.active_adapters) != 1:
+            return None
+    elif hasattr(lm_head, "modules_to_save"):  # PEFT trains a copy
         trained = [name for name in lm_head.active_adapters if name in lm_head.modules_to_save]
-        lm_head = lm_head.modules_to_save[trained[0]] if trained else lm_head.original_module
-    plain = type(lm_head).forward is nn.Linear.forward and not any(weight.is_meta for weight in lm_head.parameters())
-    return lm_head if plain else None
+        in_use = trained and not lm_head.disable_adapters
+        layer = linear = lm_head.modules_to_save[trained[0]] if in_use else lm_head.original_module
+    plain = type(linear).forward is nn.Linear.forward and not any(weight.is_meta for weight in linear.parameters())
+    return layer if plain else None
 
 
 class LogitLoss:
@@ -171,7 +200,7 @@ class LogitLoss:
 
 
 class FusedLoss:
-    """The loss terms of the logits `transform(lm_head(hidden))`, for an `lm_head` with a `plain_linear`."""
+    """The loss terms of the logits `transform(lm_head(hidden))`, for an `lm_head` with a `working_layer`."""
 
     def __init__(self, lm_head: nn.Module, transform: LogitTransform) -> None:
         self.lm_head, self.transform = lm_head, transform
@@ -184,11 +213,10 @@ class FusedLoss:
     def cross_entropy(self, hidden: Tensor, labels: Tensor) -> TokenScores:
         """For `hidden` [tokens, d], in one pass over the vocabulary."""
 
-        def scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, product: torch.dtype) -> tuple[Tensor, ...]:
-            bias, label = None if bias is None else self.transform.scaled(bias), labels.to(hidden.device)
-            return tuple(
-                _CrossEntropy.apply(hidden, weight, bias, label, self.transform.cap, product, torch.is_grad_enabled())
-            )
+        def scores(hidden: Tensor, lm_head: Projection) -> tuple[Tensor, ...]:
+            bias = None if lm_head.bias is None else self.transform.scaled(lm_head.bias)
+            rest = lm_head, labels.to(hidden.device), self.transform.cap, torch.is_grad_enabled()
+            return tuple(_CrossEntropy.apply(hidden, lm_head.weight, bias, lm_head.rows, *rest))
 
         return TokenScores(*_inside(self.lm_head, self.transform.scaled(hidden), scores))
 
@@ -202,9 +230,11 @@ class FusedLoss:
             loss = _inside(self.lm_head, self.transform.scaled(torch.stack([first, second], dim=1)), self._capped_mse)
         return loss
 
-    def _capped_mse(self, pairs: Tensor, weight: Tensor, bias: Tensor | None, product: torch.dtype) -> Tensor:
+    def _capped_mse(self, pairs: Tensor, lm_head: Projection) -> Tensor:
+        weight, bias, product = lm_head.merged(), lm_head.bias, lm_head.product
+
         def squared_error(pairs: Tensor) -> Tensor:
-            logits = (pairs.to(product) @ weight.to(product).T).to(_wide(product))
+            logits = (pairs.to(product) @ weight.T).to(_wide(product))
             logits = soft_cap(logits if bias is None else logits + self.transform.scaled(bias), self.transform.cap)
             return (logits[:, 0] - logits[:, 1]).square().sum()
 
@@ -212,13 +242,17 @@ class FusedLoss:
         errors = [checkpoint(squared_error, pairs[chunk], use_reentrant=False) for chunk in chunks]
         return torch.stack(errors).sum() / len(weight)
 
-    def _linear_mse(self, difference: Tensor, weight: Tensor, _: Tensor | None, product: torch.dtype) -> Tensor:
+    def _linear_mse(self, difference: Tensor, lm_head: Projection) -> Tensor:
+        weight, product = lm_head.weight, lm_head.product
         (vocabulary, width), wide = weight.shape, _wide(product)
         if weight.requires_grad and len(difference) < 2 * width / 3:  # 3 * tokens * V * d against 2 * V * d * d
             logits = difference.to(product) @ weight.to(product).T
             return torch.linalg.vector_norm(logits, dtype=wide).square() / vocabulary
         factor = weight.to(product) if weight.requires_grad else weight
         total: Tensor = _GramForm.apply(difference.to(wide), factor, self._gram(weight, factor, product))
+        if lm_head.rows is not None:  # the frozen matrix keeps its Gram matrix, and the trained rows correct it
+            new, old = (difference.to(wide) @ rows.to(wide).T for rows in (lm_head.rows, weight[lm_head.index]))
+            total = total + (new.square() - old.square()).sum()
         return total / vocabulary
 
     @torch.no_grad()
@@ -233,27 +267,35 @@ class FusedLoss:
         return gram
 
 
-def _inside(lm_head: nn.Module, hidden: Tensor, loss: Callable[..., Any]) -> Any:
-    """`loss(hidden, weight, bias, type of the multiplications)`, computed within a call of `lm_head` on no tokens.
+def _inside(lm_head: nn.Module, hidden: Tensor, loss: Callable[[Tensor, Projection], Any]) -> Any:
+    """`loss`, computed within a call of `lm_head` on no tokens.
 
     ZeRO-3 and FSDP make a weight whole only during its module's call, and time the backward pass by that call's inputs
     and outputs.
     """
-    linear, device, inputs = plain_linear(lm_head), hidden.device.type, []
-    assert linear is not None
+    layer, device, inputs = working_layer(lm_head), hidden.device.type, []
+    linear = getattr(layer, "base_layer", layer)
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
     def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
         inputs.append(args[0].to(linear.weight.device))
-        return linear.weight.new_empty(0, linear.in_features)
+        empty: Tensor = linear.weight.new_empty(0, linear.in_features)
+        return empty
 
     def after(*_: Any) -> Any:
-        stored = linear.weight.dtype
-        return loss(inputs.pop(), linear.weight, linear.bias, stored if stored == torch.float64 else autocast or stored)
+        weight = linear.weight
+        whole = Projection(
+            weight, linear.bias, weight.dtype if weight.dtype == torch.float64 else autocast or weight.dtype
+        )
+        if layer is not linear:
+            (name,) = layer.active_adapters
+            index = torch.tensor(layer.token_indices[name], device=weight.device)
+            whole = whole._replace(index=index, rows=layer.trainable_tokens_delta[name])
+        return loss(inputs.pop(), whole)
 
     with (
         torch.autocast(device, enabled=False),  # it would cast the whole weight for the empty call
-        linear.register_forward_pre_hook(before),
-        linear.register_forward_hook(after, prepend=True),
+        layer.register_forward_pre_hook(before),
+        layer.register_forward_hook(after, prepend=True),
     ):
         return lm_head(hidden)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scl_hf.compat.causal_lm import has_attention_interface, set_attention_name
-from scl_hf.lm.backbone import Backbone, is_quantized
+from scl_hf.lm.backbone import Backbone, is_quantized, original
 from scl_hf.lm.fast.attention import knows_documents, packed_arguments, restoring_attention, runs_per_document
 from scl_hf.lm.fast.loss import LogitTransform
 from scl_hf.lm.fast.packing import PackedBatch, TokenStates
@@ -41,7 +41,7 @@ def _leaving_no_trace(backbone: Backbone) -> Iterator[None]:
 
 def logit_transform(backbone: Backbone) -> LogitTransform | None:
     """The scale and the soft cap that the model gives its logits. None if it does more to them."""
-    raw = torch.linspace(-20, 20, backbone.lm_head.out_features, dtype=torch.float32)
+    raw = torch.linspace(-20, 20, original(backbone.lm_head).out_features, dtype=torch.float32)
     raw[:2] = torch.tensor([1, 1e12])
     with _leaving_no_trace(backbone):
         logits = backbone.finish_logits(raw[None].to(backbone.model.device, copy=True))[0].float().cpu()

@@ -18,6 +18,7 @@ from lm_eval.models.huggingface import HFLM
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
+from scl_hf import SCLForCausalLM
 from scl_hf.cli.main import main
 from scl_hf.errors import InputError
 from scl_hf.lm.adapters import add_adapter
@@ -136,7 +137,7 @@ def test_an_adapter_answers_as_its_merged_model(evaluate, backbone_folder, tmp_p
     config = LoraConfig(r=2, init_lora_weights=False, modules_to_save=["embed_tokens"] if ours else None)
     if ours:
         base = saved(tiny.model(tie_word_embeddings=True), tmp_path / "base")
-        adapter = add_adapter(AutoModelForCausalLM.from_pretrained(base), config, [])
+        adapter = add_adapter(SCLForCausalLM.from_pretrained(base), config)
         torch.nn.init.normal_(adapter.get_input_embeddings().weight)
     else:
         base = backbone_folder

@@ -11,6 +11,7 @@ from scl_hf import SCLForCausalLM
 from scl_hf.lm.batching import MAX_TOKENS, similar_lengths
 from scl_hf.lm.evaluation.harness import SharingLM
 from tests import tiny
+from tests.lm import architectures
 
 SHOTS = "one: 1\ntwo: 2\nthree: 3\n"
 PROMPTS = [SHOTS + text for text in ("a:", "seven:", "eleven hundred:", "x" * 30, "a:b")]
@@ -48,6 +49,15 @@ def assert_same_answers(ours, stock):
 )
 def test_answers_and_log_likelihoods_equal_stock(architecture):
     assert_same_answers(*pair(architecture))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(architectures.ALL.keys() - set(tiny.DENSE)))
+def test_any_backbone_equals_stock(name):
+    ours = SharingLM(SCLForCausalLM.from_backbone(architectures.backbone(name)), tiny.tokenizer(), 16, 1)
+    assert_same_answers(
+        ours, HFLM(architectures.backbone(name), backend="causal", tokenizer=tiny.tokenizer(), logits_cache=False)
+    )
 
 
 @pytest.mark.parametrize("context", [12, 36])

@@ -48,7 +48,7 @@ def test_less_is_kept_and_the_model_is_as_before_in_evaluation_and_afterwards():
 
 
 def test_a_float32_adapter_on_bf16_weights_and_a_copy_of_it_run_without_autocast_between_steps():
-    adapted = add_adapter(tiny.model().bfloat16(), LoraConfig(r=2, init_lora_weights=False), [])
+    adapted = add_adapter(tiny.model().bfloat16(), LoraConfig(r=2, init_lora_weights=False))
     expected = tiny.logits(adapted)
     with lean_layers(adapted.get_base_model().model):
         with torch.autocast("cpu"):
