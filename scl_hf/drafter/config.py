@@ -42,6 +42,7 @@ class DrafterConfig(SCLModelConfig):
         layers = text.num_hidden_layers
         # Never the last layer: engines disagree on whether its output comes before or after the final norm.
         taps = sorted({max(0, min(layer, layers - 2)) for layer in (layers // 3, 2 * layers // 3, layers)})
+        settings = {"mask_token_id": text.vocab_size - 1} | settings  # the first is often the stop token
         return cls(vocab_size=text.vocab_size, hidden_size=text.hidden_size, target_layer_ids=taps, **settings)
 
     @property

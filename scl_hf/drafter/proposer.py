@@ -17,6 +17,7 @@ from scl_hf.drafter.tree import DraftTree, Node
 
 HINTS = 4  # in each denoising step after the first
 BRANCHES = 8
+SHARPENING = 1.3  # the drafter learns soft targets, so its best guess is right more often than it says
 
 
 def propose(
@@ -28,12 +29,9 @@ def propose(
     *,
     steps: int,
     count: int,
-    slots: int,
 ) -> list[list[Node]]:
     """A tree of up to `count` drafts for each of `anchors` [batch, 1]. Each step waits for the device once."""
-    if slots != blocks.states.shape[2]:  # past the body's block, the head goes on from the last slot's state
-        index = torch.arange(slots, device=anchors.device).clamp(max=blocks.states.shape[2] - 1)
-        blocks = blocks._replace(states=blocks.states[:, :, index], body_logits=blocks.body_logits[:, :, index])
+    slots = drafter.config.block_size - 1
     trees = [DraftTree() for _ in range(len(anchors))]
     hints = prompt_lookup(blocks.tokens, blocks.recent, anchors, slots)
     for step in range(steps):
@@ -43,6 +41,8 @@ def propose(
                 break
             hints = to_device([row + [[0] * slots] * (most - len(row)) for row in wanted], anchors.device)
         tokens, chances = drafter.best(blocks, drafter.denoise(embed, blocks, hints, output_weight), BRANCHES)
+        sharp = chances**SHARPENING
+        chances = sharp * (chances.sum(-1, keepdim=True) / (sharp.sum(-1, keepdim=True) + 1e-12))
         packed = torch.cat([hints[..., None], tokens, chances.view(torch.int32)], -1).cpu()
         hints, tokens, chances = packed.split([1, tokens.shape[-1], tokens.shape[-1]], -1)
         rows = zip(
@@ -63,7 +63,7 @@ class Proposer:
         self.features = torch.zeros(sequences, 0, drafter.feature_size, device=self.device)
         self.waiting: list[Tensor] = []
         self.places: list[tuple[int, int, int]] = []  # index among the waiting states, row, position
-        self.offset = self.last_gain = 0
+        self.offset = 0
 
     @cached_property
     def output_weight(self) -> Tensor:
@@ -104,5 +104,4 @@ class Proposer:
             self.output_weight,
             steps=self.steps,
             count=count,
-            slots=self.drafter.config.block_size - 1,
         )

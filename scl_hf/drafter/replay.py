@@ -64,7 +64,6 @@ def drafter_passes(
             weight,
             steps=steps or drafter.config.denoising_steps,
             count=count,
-            slots=drafter.config.block_size - 1,
         )
         return [[node.path for node in (likeliest_chain(nodes) if chain else nodes)] for nodes in trees]
 

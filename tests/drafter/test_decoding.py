@@ -210,3 +210,21 @@ def test_a_bad_number_of_drafts_is_refused():
     model = drafting.backbone()
     with pytest.raises(InputError, match="draft_tokens must be"):
         generate(model, drafting.drafter(model), **prompts(3), draft_tokens=-1)
+
+
+def test_ranks_that_must_keep_in_step_decode_by_stock(monkeypatch):
+    model, calls = drafting.backbone(), []
+    drafter = drafting.drafter(model)
+    monkeypatch.setattr(model, "generate", lambda **settings: calls.append(settings))
+    generate(model, drafter, synced_gpus=True)
+    model.get_input_embeddings().weight.ds_id = 0  # ZeRO-3's mark
+    generate(model, drafter)
+    assert calls == [{"synced_gpus": True}, {}]
+
+
+def test_a_model_whose_layers_are_offloaded_by_a_device_map_is_drafted(tmp_path):
+    drafting.backbone().save_pretrained(tmp_path)
+    places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu"}
+    places |= dict.fromkeys(("model.layers", "model.norm", "lm_head"), "disk")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offloaded")
+    assert compare(model, prompts(6), eos_token_id=None) > 0
