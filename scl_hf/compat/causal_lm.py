@@ -35,6 +35,17 @@ def wrap_logits_processors(
     model._get_logits_processor = wrapped
 
 
+def report_finishing(model: PreTrainedModel, report: Callable[[bool], None]) -> None:
+    """Say before each pass of `generate` whether this rank has finished, and makes it only for the others' sake."""
+    ask = model._has_unfinished_sequences
+
+    def asking(this_peer_finished: bool, *args: Any, **kwargs: Any) -> bool:
+        report(this_peer_finished)
+        return bool(ask(this_peer_finished, *args, **kwargs))
+
+    model._has_unfinished_sequences = asking
+
+
 def version(weight: Tensor) -> int:
     """Rises whenever the tensor is changed in place."""
     return weight._version

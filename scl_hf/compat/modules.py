@@ -23,6 +23,7 @@ MODEL_ATTRIBUTES = (
     "quantization_method",
     "supports_gradient_checkpointing",
 )
+_REPLACED: dict[nn.Module, Callable[..., Any]] = {}
 
 
 def view(module: nn.Module, replacements: Mapping[str, nn.Module], kind: type[nn.Module] | None = None) -> Any:
@@ -58,9 +59,18 @@ def share_contents(outer: PreTrainedModel, inner: PreTrainedModel) -> None:
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """A hook cannot skip a module's own work, and a new module would lose the hooks of ZeRO-3 and FSDP."""
-    vars(module)["forward"] = forward
+    vars(module)["forward"] = _REPLACED[module] = forward
     try:
         yield
     finally:
+        del _REPLACED[module]
         if vars(module).get("forward") is forward:
             del vars(module)["forward"]
+
+
+@contextmanager
+def keeping_replaced_forwards() -> Iterator[None]:
+    """Choosing kernels also takes a replaced `forward` from each module for which there is no kernel."""
+    yield
+    for module, forward in list(_REPLACED.items()):
+        vars(module).setdefault("forward", forward)

@@ -37,7 +37,7 @@ def _mix(x: Tensor) -> Tensor:
 
 def fresh_keys(count: int, device: torch.device) -> Tensor:
     """Draw keys from PyTorch's global generator."""
-    return torch.randint(2**62, (count,)).to(device)
+    return torch.randint(2**62, (count,)).to(device, non_blocking=True)
 
 
 def uniform(keys: Tensor, shape: Sequence[int] = ()) -> Tensor:

@@ -1,13 +1,14 @@
 """Iterative denoising inside transformers' own sampling loop."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from scl_hf.compat.causal_lm import wrap_logits_processors
+from scl_hf.compat.causal_lm import report_finishing, wrap_logits_processors
 from scl_hf.core import Hint, fold, fresh_keys, multistep
 from scl_hf.errors import InputError
 
@@ -23,6 +24,7 @@ def generate(model: Any, steps: int, from_noise: bool, *args: Any, **kwargs: Any
     denoising = Denoising(model, steps, from_noise)
     stock = model.runner.with_lm_head(denoising.keep_state)
     wrap_logits_processors(stock, denoising.wrap)
+    report_finishing(stock, partial(setattr, denoising, "finished"))
     return stock.generate(*args, **kwargs)
 
 
@@ -36,6 +38,7 @@ class Denoising(LogitsProcessor):
     state: Tensor  # [batch, d], of the last position
     process: Callable[[Tensor, Tensor], Tensor]
     sample: bool
+    finished = False  # on this rank, while others go on
 
     def __init__(self, model: Any, steps: int, from_noise: bool) -> None:
         self.model, self.steps, self.from_noise = model, steps, from_noise
@@ -44,6 +47,8 @@ class Denoising(LogitsProcessor):
         """Stands in for `lm_head`."""
         self.state = state[:, -1]
         logits: Tensor = self.model.hint_free_logits(state)
+        if self.finished:  # its processors are skipped, but the other ranks need its shards at every step
+            self._refine(logits[:, -1], state.new_zeros(len(state), dtype=torch.long), lambda scores: scores, False)
         return logits
 
     def wrap(self, process: LogitsProcessorList, config: GenerationConfig) -> LogitsProcessorList:
@@ -68,20 +73,21 @@ class Denoising(LogitsProcessor):
         )
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        model, state, noise = self.model, self.state, self.model.noise()
         # Greedy noise depends on the previous token alone, so not on the batch, the padding or the cache.
-        keys = fresh_keys(len(state), state.device) if self.sample else fold(input_ids[:, -1:].sum(1), 0)
-        keys = keys.to(state.device)
+        keys = fresh_keys(len(scores), scores.device) if self.sample else fold(input_ids[:, -1:].sum(1), 0)
+        return self._refine(scores, keys, partial(self.process, input_ids), self.sample)
+
+    def _refine(self, scores: Tensor, keys: Tensor, process: Callable[[Tensor], Tensor], sample: bool) -> Tensor:
+        model, keys = self.model, keys.to(scores.device)
 
         def denoise(hint: Hint) -> Tensor:
-            logits = model.project(model.denoise(state, hint))
-            return self.process(input_ids, logits.to(scores.device, torch.float32))
+            return process(model.project(model.denoise(self.state, hint)).to(scores.device, torch.float32))
 
         def choose(scores: Tensor) -> Tensor:
-            tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self.sample else scores.argmax(-1)
-            embedded: Tensor = model.embed_labels(tokens.to(state.device))
+            tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if sample else scores.argmax(-1)
+            embedded: Tensor = model.embed_labels(tokens)
             return embedded
 
-        first = denoise(model.first_hint(keys, True)) if self.from_noise else self.process(input_ids, scores)
-        *_, last = multistep(first, keys, self.steps, noise=noise, denoise=denoise, choose=choose)
+        first = denoise(model.first_hint(keys, True)) if self.from_noise else process(scores)
+        *_, last = multistep(first, keys, self.steps, noise=model.noise(), denoise=denoise, choose=choose)
         return last

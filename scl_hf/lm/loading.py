@@ -26,6 +26,7 @@ from scl_hf.errors import InputError
 from scl_hf.lm import format1, saving
 from scl_hf.lm.backbone import original
 from scl_hf.lm.config import SCLConfig
+from scl_hf.lm.kernels import enable_kernels
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.config import settings_of
 from scl_hf.training.paths import without_home
@@ -91,7 +92,10 @@ def from_pretrained(cls: Any, name: str | os.PathLike[str], **kwargs: Any) -> An
     if find_adapter_config_file(name, **hub):
         model = _from_adapter(cls, name, hub, trainable, {key: kwargs[key] for key in kwargs.keys() - hub.keys()})
     else:
-        model = _from_model(cls, name, hub, kwargs)
+        by_default = kwargs.get("use_kernels") is None and kwargs.get("kernel_config") is None
+        model = _from_model(cls, name, hub, kwargs | ({"use_kernels": False} if by_default else {}))
+        if by_default:
+            enable_kernels(model.backbone)
     model.config.update(settings)
     settings_of(model.config)
     model.drafter = Drafter.of_model(name, **hub) if with_drafter else None

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Cache
+from transformers.integrations import is_fsdp_managed_module
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
@@ -182,13 +184,15 @@ class SCLForCausalLM(BackboneWrapper):
     def embed_labels(self, tokens: Tensor) -> Tensor:
         """What hints are made from: the tokens' embeddings, centred and at a fixed length. [n] -> [n, d]"""
         sample = torch.arange(CENTRE_SAMPLE, device=tokens.device) * self.config.vocab_size // CENTRE_SAMPLE
-        embeddings = self.get_input_embeddings()(torch.cat([sample, tokens]).to(self.device))
+        embeddings = self.get_input_embeddings()(torch.cat([sample, tokens]))
         embeddings = embeddings.to(tokens.device, torch.promote_types(embeddings.dtype, torch.float32))
         centred = embeddings[CENTRE_SAMPLE:] - embeddings[:CENTRE_SAMPLE].mean(0)
         return self.config.hint_norm * nn.functional.normalize(centred, dim=-1)
 
     def denoise(self, state: Tensor, hint: Hint | None = None) -> Tensor:
         """From the backbone's hidden state to the input of `lm_head`."""
+        if self.scl_head is not None and hasattr(self, "hf_device_map"):  # accelerate's hooks do not know the head
+            state, hint = send_to_device((state, hint), next(self.scl_head.parameters()).device)
         if self.config.format_version == 1:
             state = self.get_submodule(format1.FINAL_NORM)(self.scl_head(state, hint))
         elif hint is not None:
@@ -337,6 +341,8 @@ class SCLForCausalLM(BackboneWrapper):
 
         With one step it uses the model's drafter, if there is one. `drafter` may be False, or another one.
         """
+        if torch.distributed.is_initialized() and any(map(is_fsdp_managed_module, self.modules())):
+            kwargs.setdefault("synced_gpus", True)  # the backbone asks only whether FSDP wraps the backbone itself
         draft = {name: kwargs.pop(name) for name in ("draft_tokens", "draft_steps") if name in kwargs}
         if denoising_steps is None:
             denoising_steps = getattr(kwargs.get("generation_config"), "denoising_steps", self.config.denoising_steps)

@@ -23,6 +23,7 @@ from scl_hf.lm.drafting.stage import stage_keys, train_drafter
 from scl_hf.lm.evaluation.predictor import AnswerPredictor
 from scl_hf.lm.evaluation.scorer import LanguageModelScorer
 from scl_hf.lm.fast.balancing import balancer
+from scl_hf.lm.fast.packing import layout
 from scl_hf.lm.loading import HUB_ARGUMENTS, auto_class, checksum
 from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.lm.options import CausalLMOptions
@@ -116,6 +117,9 @@ class CausalLMTask(Task):
     def collator(self, processor: Any) -> Collator:
         return Collator(getattr(processor, "pad_token_id", None) or 0)
 
+    def layout(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        return layout(batch)
+
     def balancer(self, dataset: Any) -> Balance | None:
         return balancer(dataset)
 
@@ -190,6 +194,8 @@ def _sample_generations(prompts: list[str], trainer: Any) -> Iterator[str]:
 def _check_trainable(model: Any, adapter: bool) -> None:
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise InputError("A model spread by device_map cannot be trained. Use accelerate launch with ZeRO-3 or FSDP2.")
+    if (getattr(model.backbone, "tp_size", None) or 1) > 1:
+        raise InputError("Tensor parallelism is not supported. Load the model without it, and use ZeRO-3 or FSDP2.")
     if isinstance(model, PeftModel):
         return
     if is_quantized(model) and not adapter:

@@ -7,6 +7,7 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from scl_hf.compat.modules import share_contents
 from scl_hf.lm.config import SCLConfig
+from scl_hf.lm.kernels import set_mode
 from scl_hf.lm.running import Runner
 from scl_hf.training.model import SCLPreTrainedModel
 
@@ -66,7 +67,7 @@ class BackboneWrapper(SCLPreTrainedModel, GenerationMixin):
             setattr(self.backbone, name, value)
 
     def train(self, mode: bool = True) -> Any:
-        self.backbone.train(mode)  # where it picks its kernels
+        set_mode(self.backbone, mode)
         return nn.Module.train(self, mode)
 
     get_decoder = _delegated("get_decoder")

@@ -1,4 +1,4 @@
-"""Giving each example the key that fixes its noise."""
+"""What is added to any collator's batch: the keys that fix the examples' noise, and the task's layout."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -49,9 +49,11 @@ class KeyedCollator:
     """Adds `noise_keys`, one a row, that depend on the example alone. The trainer folds in the seed and the step."""
 
     collate: Callable[[Any], Any]
+    layout: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
 
     def __call__(self, examples: Sequence[Any]) -> dict[str, Any]:
         batch = dict(self.collate(examples))
+        batch |= self.layout(batch) if self.layout else {}
         keys = examples.noise_keys if isinstance(examples, Batch) else torch.tensor(list(map(content_key, examples)))
         joined = "labels" in batch and len(batch["labels"]) == 1  # a collator may lay all examples in one row
         return batch | {"noise_keys": keys.sum(0, keepdim=True) if joined else keys}

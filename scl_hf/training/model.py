@@ -43,8 +43,8 @@ class DiagnosticCase(NamedTuple):
 
 def mean_loss(total: Tensor, num_labels: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
     """Divide by the labels of the whole optimiser step where the trainer counted them, else by this batch's."""
-    count = num_labels.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch, device=total.device)
-    return total / count.clamp(min=1)
+    count = num_labels.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+    return total / count.to(total.device).clamp(min=1)
 
 
 def term_totals(terms: Terms) -> Totals:

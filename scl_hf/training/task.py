@@ -123,6 +123,10 @@ class Task:
         collate: Callable[[list[Any]], Any] = default_data_collator
         return collate
 
+    def layout(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """More arguments for the model, worked out from a collated batch while that is still on the CPU."""
+        return {}
+
     def balancer(self, dataset: Any) -> Balance | None:
         """If the prepared examples differ in cost, how to split a step's into micro-batches that do not."""
         return None

@@ -39,7 +39,8 @@ class ConsistencyTrainer(TaskTrainer, ResumingTrainer):
         task = task or (get_task(name) if name else Task())
         data = data_collator, train_dataset, eval_dataset, processing_class
         super().__init__(model, args, *data, peft_config=peft_config, task=task, **kwargs)
-        self.data_collator: Any = KeyedCollator(self.data_collator)
+        dispatched = self.args.accelerator_config.dispatch_batches  # then one rank collates, and cuts the batch up
+        self.data_collator: Any = KeyedCollator(self.data_collator, None if dispatched else self.task.layout)
         deepspeed = self.accelerator.state.deepspeed_plugin.deepspeed_config if self.is_deepspeed_enabled else {}
         if "optimizer" in deepspeed and self.scl_model.new_modules():
             raise InputError(

@@ -1,5 +1,6 @@
 """Attention over a packed sequence, in which each document attends to itself alone."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,8 +16,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from scl_hf.compat.causal_lm import attention_name, set_attention_name
 from scl_hf.lm.fast.cpu_attention import cpu_attention
 from scl_hf.lm.fast.packing import PackedBatch
+from scl_hf.training.hardware import is_half_on_ampere
 
 QUERY_BLOCK = 512  # queries at a time, where attention needs an explicit mask
+# Of PyTorch's padding-free kernel. Some cards have no backward pass for those from 200 to 224.
+VARLEN_HEAD_SIZES = {*range(8, 193, 8), *range(232, 257, 8)}
 # The implementations that we apply to each document, and our names for them. On padded batches they are the stock ones.
 PER_DOCUMENT = {"sdpa": "scl_sdpa", "eager": "scl_eager"}
 _running = threading.local()  # models pass nothing of ours to the mask function
@@ -116,7 +120,7 @@ def _per_document(
     if plain and value.is_cpu and value.dtype == torch.bfloat16 and longest <= (window or longest):
         own = batch.lengths if prefixes is None else prefixes.own_lengths
         return cpu_attention(query, key, value, own, batch.lengths, scale)
-    if plain and key.shape[-1] == value.shape[-1] and _has_varlen_kernel(value):
+    if plain and key.shape[-1] == value.shape[-1] in VARLEN_HEAD_SIZES and is_half_on_ampere(value):
         return batch.distinct(_varlen(spread(query), key, value, batch, scale, window))
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -148,27 +152,20 @@ def _in_blocks(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, w
     return outputs
 
 
-def _has_varlen_kernel(value: Tensor) -> bool:
-    """PyTorch's padding-free kernel needs half precision, an NVIDIA card from Ampere on, and a head that fits."""
-    return (
-        value.is_cuda
-        and torch.version.cuda is not None
-        and value.dtype in (torch.bfloat16, torch.float16)
-        and value.shape[-1] in range(8, 129, 8)
-        and torch.cuda.get_device_capability(value.device)[0] >= 8
-    )
-
-
 def _varlen(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float | None, window: int | None
 ) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1 if window is None else window - 1, 0)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = True
+    else:  # torch 2.11
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     # Under autocast the rotary embedding leaves queries and keys in float32.
     q, k, v = (x[0].transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
     offsets, longest = batch.offsets, max(batch.lengths)
-    reach = (-1 if window is None else window - 1, 0)
-    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=reach, enable_gqa=True)
+    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
     assert isinstance(output, Tensor)
     return output[None]
 

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from scl_hf.compat.causal_lm import version
+from scl_hf.training.hardware import is_half_on_ampere
 
 # Logits held at a time, and how many of them in float32. A CPU wants those in its cache, and a GPU wants few launches.
 CPU_CHUNK_ELEMENTS, CPU_TILE_ELEMENTS = 3 * 2**24, 2**20
@@ -109,6 +110,8 @@ class _CrossEntropy(torch.autograd.Function):
                 grad_rows += grad[:, lm_head.index].T @ z[chunk]
             if grad_weight is not None and product == wide:
                 grad_weight.addmm_(grad.T, z[chunk])
+            elif grad_weight is not None and is_half_on_ampere(grad):
+                torch.addmm(grad_weight, grad.T, z[chunk], out_dtype=wide, out=grad_weight)
             elif grad_weight is not None:
                 # In slices, since adding across types makes a wide copy of the addend.
                 for total, part in zip(grad_weight.chunk(SUM_SLICES), grad.T.chunk(SUM_SLICES), strict=True):

@@ -1,6 +1,8 @@
 """Where the documents and the labels of a padded batch lie once its padding is gone."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,9 +63,19 @@ class PackedBatch:
             prefixes=None if input_ids is None else shared_prefixes(input_ids.cpu().flatten()[index], lengths),
         )
 
-    def to(self, device: torch.device) -> "PackedBatch":
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: value.to(device) for name, value in values.items() if hasattr(value, "to")})
+    def to(self, device: torch.device | str) -> "PackedBatch":
+        """A copy to an accelerator does not wait for it."""
+        return self._map(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu))
+
+    def pin_memory(self) -> "PackedBatch":
+        """A `DataLoader` calls this."""
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, move: Callable[[Tensor], Tensor]) -> "PackedBatch":
+        moved: dict[str, Any] = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        if shared := self.prefixes:
+            moved["prefixes"] = Prefixes(move(shared.distinct), move(shared.source), shared.own_lengths)
+        return replace(self, **moved)
 
     @property
     def has_packed_sequences(self) -> bool:
@@ -94,7 +106,7 @@ class PackedBatch:
         the batches laid end to end. With `split`, a document is padded to at most twice its length, or to an eighth of
         the longest. A group with no document is empty.
         """
-        lengths, offsets = torch.tensor(self.lengths), self.offsets.long()
+        lengths, offsets, device = torch.tensor(self.lengths), self.offsets.long(), self.offsets.device
         halvings = (lengths.max() / lengths).log2().long().clamp(max=LENGTH_GROUPS - 1 if split else 0)
         groups, starts, used = [], torch.zeros_like(lengths), 0
         for group in range(LENGTH_GROUPS if split else 1):
@@ -102,10 +114,19 @@ class PackedBatch:
             columns = torch.arange(max(lengths[members].tolist(), default=0))
             starts[members] = used + len(columns) * torch.arange(len(members))
             used += len(columns) * len(members)
-            mask = (columns < lengths[members, None]).to(offsets.device)
-            tokens = offsets[members.to(offsets.device), None] + columns.to(offsets.device) * mask
-            groups.append((self.index[tokens], mask))
-        return groups, starts.repeat_interleave(lengths).to(offsets.device) + self.position_ids
+            mask = columns < lengths[members, None]
+            mask, members, columns = (each.to(device, non_blocking=True) for each in (mask, members, columns))
+            groups.append((self.index[offsets[members, None] + columns * mask], mask))
+        return groups, starts.repeat_interleave(lengths).to(device, non_blocking=True) + self.position_ids
+
+
+def layout(batch: Mapping[str, Any]) -> dict[str, PackedBatch]:
+    """For a collator to add. Once the batch is on a GPU, `forward` would have to wait for it to work this out."""
+    ids, mask, labels = (batch.get(name) for name in ("input_ids", "attention_mask", "labels"))
+    if not (isinstance(ids, Tensor) and isinstance(labels, Tensor)) or (mask is not None and mask.ndim != 2):
+        return {}
+    mask = torch.ones_like(ids) if mask is None else mask
+    return {"packed_batch": PackedBatch.of(mask, batch.get("position_ids"), labels, ids)}
 
 
 @dataclass

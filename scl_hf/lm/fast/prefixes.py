@@ -23,9 +23,6 @@ class Prefixes(NamedTuple):
         """[1, distinct, ...] -> [1, tokens, ...]"""
         return gather(values[0].flatten(1), self.source).view(1, -1, *values.shape[2:])
 
-    def to(self, device: torch.device) -> "Prefixes":
-        return Prefixes(self.distinct.to(device), self.source.to(device), self.own_lengths)
-
 
 def gather(values: Tensor, index: Tensor) -> Tensor:
     """values[index] for a matrix. Unlike that of `index_select`, its gradient is deterministic on CUDA."""

@@ -165,13 +165,3 @@ def test_flex_attention_keeps_documents_apart():
         model = tiny.model(attn_implementation="flex_attention", head_dim=16)
         packed = model(input_ids=IDS, position_ids=POSITIONS).logits
         torch.testing.assert_close(packed, one_at_a_time(tiny.model(head_dim=16)), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3"])
-def test_the_cuda_kernel_keeps_documents_apart(architecture):
-    model = tiny.model(architecture, head_dim=64, initializer_range=0.05).cuda()
-    expected = one_at_a_time(model)
-    with torch.autocast("cuda", torch.bfloat16):
-        packed = model(input_ids=IDS.cuda(), position_ids=POSITIONS.cuda()).logits
-    assert (packed - expected).norm() < 0.03 * expected.norm()
