@@ -19,6 +19,13 @@ from scl_hf.training.hardware import default_device, has_fast_bf16
 DEVICE = default_device()
 BF16 = has_fast_bf16(DEVICE)
 SPAWN = multiprocessing.get_context("spawn")
+QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TQDM_DISABLE": "1",
+}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}  # a stock model on a GPU would fail for want of its kernels
 
 
 class Target(NamedTuple):

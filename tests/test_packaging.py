@@ -56,3 +56,8 @@ def test_every_package_that_is_imported_is_declared(folder):
     }
     used = set(imported(folder)) - sys.stdlib_module_names - {"scl_hf", "benchmarks", "tests", "table6"}
     assert {DISTRIBUTIONS.get(name, name) for name in used} - declared == set()
+
+
+def test_ci_runs_on_the_oldest_torch_that_is_allowed():
+    (oldest,) = re.findall(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
+    assert f" torch=={oldest}.0 " in (ROOT / "Makefile").read_text()

@@ -13,7 +13,7 @@ from tests import tiny
 def test_five_steps_at_7b_add_the_head_and_the_projection_four_times_to_one_backbone_pass():
     width, vocabulary = 4096, 32_000
     backbone = 2 * 32 * (4 * width**2 + 3 * width * 11_008)
-    first, later = 2 * (3 * width + vocabulary) * width, 2 * (5 * width + 128 + vocabulary) * width
+    first, later = 2 * vocabulary * width, 2 * (4 * width + 128 + vocabulary) * width
     count, passes = operations(5)
     assert passes == 1
     assert count == pytest.approx(backbone + first + 4 * later, rel=1e-3)

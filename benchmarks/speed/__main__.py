@@ -15,20 +15,13 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.measuring import BF16, DEVICE, hardware, show
-from benchmarks.speed.inputs import FILES, SHAPES
+from benchmarks.measuring import BF16, DEVICE, OFFLINE, QUIET, hardware, show
+from benchmarks.speed.inputs import FILES, GPU_MODELS, SHAPES
 
 PARTS = ("training", "generation", "mmlu", "tasks", "startup")
 # Each method's data, for the first model and for the others.
 DATA = {"full": (["code", "chats"], ["gsm8k"]), "lora": (["gsm8k", "chats"], ["code"])}
 CPU_MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"]
-GPU_MODELS = ["llama-3.2-1b", "llama-2-7b"]
-QUIET = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "TQDM_DISABLE": "1",
-}
 
 
 def parse() -> argparse.Namespace:
@@ -62,7 +55,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     options, values, failed = parse(), defaultdict(list), []
-    os.environ |= QUIET | ({"HF_HUB_OFFLINE": "1"} if set(options.models) <= SHAPES.keys() else {})
+    os.environ |= QUIET | (OFFLINE if set(options.models) <= SHAPES.keys() else {})
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"

@@ -19,6 +19,7 @@ from scl_hf import SCLConfig, SCLForCausalLM
 from scl_hf.cli.main import main
 from scl_hf.lm import inference
 from scl_hf.lm.decoding import Denoising
+from scl_hf.lm.fast.loss import LogitTransform
 
 PROMPTS = (16, 512)  # tokens
 STOCK, COMMAND, PYTHON, FIVE = "stock generate", "scl generate", "SCLForCausalLM.generate", "the same, five steps"
@@ -102,9 +103,10 @@ def operations(steps: int) -> tuple[int, int]:
     with torch.device("meta"):
         model = SCLForCausalLM(SCLConfig(text_config=shape("llama-2-7b"))).eval()
         token, passes = torch.zeros(1, 1, dtype=torch.long), []
+    model.runner.transform = LogitTransform()  # its check needs values
     model.model.register_forward_hook(lambda *_: passes.append(1))
     denoising = Denoising(model, steps, from_noise=False)
     denoising.wrap(lambda _, scores: scores, GenerationConfig())
     with FlopCounterMode(display=False) as counter:
-        denoising(token, model(token, use_cache=True, denoising=denoising).logits[:, -1])
+        denoising(token, model.runner.with_lm_head(denoising.keep_state)(token, use_cache=True).logits[:, -1])
     return counter.get_total_flops(), len(passes)

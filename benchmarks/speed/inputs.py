@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer, LlamaConfig
 
 from benchmarks.measuring import DEVICE, alone
 from scl_hf.data import DataOptions, load_splits
@@ -25,6 +25,8 @@ SHAPES = {
     "llama-3.2-1b": (2048, 8192, 16, 32, 8, 128256, True),
     "tiny": (32, 64, 1, 2, 1, 512, True),
 }
+GPU_MODELS = ["llama-3.2-1b", "llama-2-7b"]
+LARGE = 4e9  # weights, beyond which one GPU cannot train them all in float32
 
 Row = dict[str, list[int]]
 
@@ -33,6 +35,13 @@ def shape(name: str) -> LlamaConfig:
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     sizes = dict(zip((*keys, "vocab_size", "tie_word_embeddings"), SHAPES[name], strict=True))
     return LlamaConfig(**sizes, max_position_embeddings=4096, bos_token_id=0, eos_token_id=0)
+
+
+def linear_weights(model: str) -> int:
+    """Each takes two FLOP a token forward, two for the input's gradient, and two more if it trains."""
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    return sum(module.weight.numel() for module in network.modules() if isinstance(module, torch.nn.Linear))
 
 
 @cache

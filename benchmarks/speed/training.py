@@ -12,10 +12,10 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from benchmarks.measuring import BF16, DEVICE, Finding, Target, alone, matrix_rate, peak_mib, show
-from benchmarks.speed.inputs import Row, length, located, steps_of
+from benchmarks.speed.inputs import LARGE, Row, length, linear_weights, located, steps_of
 from benchmarks.speed.sides import Job, Runner, Side, Step
 from scl_hf.lm.fast.loss import FusedLoss, LogitTransform
 from scl_hf.lm.fast.prefixes import shared_prefixes
@@ -66,19 +66,16 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _case(model: str, name: str, data: str, method: str, options: argparse.Namespace) -> Iterator[Finding]:
-    with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
-    weights = sum(module.weight.numel() for module in network.modules() if isinstance(module, torch.nn.Linear))
+    weights, config = linear_weights(model), AutoConfig.from_pretrained(model)
     # Two CPU processes must fit in memory, and one on a card of 80 GB.
     tokens = options.tokens or ((2000 if weights < 2e8 else 1300) if DEVICE.type == "cpu" else 4096)
     steps = steps_of(model, data, options.data_dir, tokens, options.warmup + options.steps)
-    job = Job(model, steps, method == "lora", pure_bf16=weights > 4e9)
+    job = Job(model, steps, method == "lora", pure_bf16=weights > LARGE)
     results, flops = _compare(job, options)
 
-    # Two FLOP a weight and token forward, two for the input's gradient, and two for that of a weight that trains.
     limit = flops / ((4 if job.lora else 6) * weights)
     needed = statistics.mean(
-        _needed(rows, network.lm_head.weight.numel() / weights) for rows in steps[options.warmup :]
+        _needed(rows, config.vocab_size * config.hidden_size / weights) for rows in steps[options.warmup :]
     )
     show(
         f"{name}, {data}, {method}{', all weights in bf16 on every side' * job.pure_bf16}: {len(steps[0])} rows and "

@@ -129,7 +129,9 @@ class _Calls(TorchFunctionMode):
         if name in ("to", "cpu", "cuda"):
             return self._move(name, *args, **kwargs)
         if name == "addmm" and "out_dtype" in kwargs:
-            with cuda.as_one_kernel(name, function, *args, **kwargs):
+            # torch 2.11 has the kernel, but cannot run it on fake tensors.
+            check = function if torch.__version__ >= "2.14" else lambda _, a, b, **__: torch.mm(a, b)
+            with cuda.as_one_kernel(name, check, *args, **kwargs):
                 return kwargs["out"].copy_(args[0] + args[1].float() @ args[2].float())
         devices = [device_of(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         target = next((device for device in devices if device != CPU), CPU)

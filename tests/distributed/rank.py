@@ -1,34 +1,16 @@
-"""`scl train` for one rank, with what accelerate needs to shard on CPUs. It also records what really ran."""
+"""`scl train` for one rank. It also records what really ran."""
 
 import json
 import os
 import sys
 from pathlib import Path
 
-import torch
-from accelerate import DistributedType, PartialState
-from peft.tuners.trainable_tokens import TrainableTokensLayer
+from accelerate.utils import gather_object
 
+import tests.distributed.on_cpus  # noqa: F401
 from scl_hf import SCLTrainer
 from scl_hf.cli.main import main
-from scl_hf.training import arguments
-from scl_hf.training.sharding import gathered
-
-
-def gathered_rows(weight, rows):
-    with gathered(weight):
-        return weight[rows].clone()
-
-
-arguments.launch_device = lambda use_cpu: torch.device("cpu")
-if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
-    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
-if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_FSDP") == "true":
-    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
-    PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
-    PartialState.wait_for_everyone = lambda self: torch.distributed.barrier()
-# PEFT gathers these rows on a CUDA device.
-TrainableTokensLayer._collect_token_weights = lambda self, weight, rows, _: gathered_rows(weight, rows)
+from tests.distributed.launching import generations
 
 train = SCLTrainer.train
 
@@ -48,6 +30,8 @@ def recording_train(self, *args, **kwargs):
         "released": not any(weight.numel() for weight in self.scl_model.parameters()),
         "dealt": self._dealer is not None,
     }
+    if (facts["stage"] == 3 or self.is_fsdp_enabled) and not self.args.bf16:
+        facts["generations"] = gather_object([generations(self.model.eval(), self.args.process_index)])
     if self.is_world_process_zero():
         Path(self.args.output_dir, "facts.json").write_text(json.dumps(facts))
     return result

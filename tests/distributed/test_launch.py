@@ -9,10 +9,11 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from benchmarks.launching import CONFIGS
 from scl_hf import SCLForCausalLM
 from scl_hf.cli.main import main
 from tests import tiny
-from tests.distributed.launching import CONFIGS, launch_script
+from tests.distributed.launching import generations, launch_script
 from tests.lm import architectures
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,11 @@ def launch(config, ranks, recipe, folder, *words, accumulation=1, rows=ROWS_A_ST
     batch = [f"--per_device_train_batch_size={rows // ranks // accumulation}"]
     batch += [f"--gradient_accumulation_steps={accumulation}"]
     launch_script(config, ranks, "rank.py", "train", recipe, "--output_dir", folder, *batch, *words)
-    return json.loads((folder / "facts.json").read_text())
+    facts = json.loads((folder / "facts.json").read_text())
+    if sharded := facts.pop("generations", None):
+        model = SCLForCausalLM.from_pretrained(folder)
+        assert sharded == [generations(model, rank) for rank in range(ranks)]
+    return facts
 
 
 def single(recipe, folder, *words, rows=ROWS_A_STEP):
