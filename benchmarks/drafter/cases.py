@@ -60,14 +60,15 @@ class Case:
             path.with_suffix(".part").replace(path)
         return json.loads(path.read_bytes())
 
-    @cached_property
-    def train_file(self) -> str:
-        self.stored("train", lambda: read_examples(self.options, self.kind, False)[: self.options.examples])
-        return str(self.folder / "train.json")
+    def train_examples(self, name: str = "drafter") -> list[dict[str, Any]]:
+        limit = self.options.examples if name == "drafter" else None
+        return list(self.stored(f"{name}-data", lambda: read_examples(self.options, self.kind, False)[:limit]))
 
     def _train(self, name: str, recipe: str, model: str, *words: str) -> str:
         def train() -> float:
-            start, inputs = time.monotonic(), ["--model_name_or_path", model, "--dataset_name", self.train_file]
+            self.train_examples(name)
+            inputs = ["--model_name_or_path", model, "--dataset_name", str(self.folder / f"{name}-data.json")]
+            start = time.monotonic()
             main(["train", recipe, *inputs, "--output_dir", str(self.folder / name), *words])
             return time.monotonic() - start
 

@@ -35,7 +35,7 @@ class Study:
     @cached_property
     def examples(self) -> list[Example]:
         (model, tokenizer), args = self.case.loaded, self.case.arguments("scratch")
-        sources, _ = split_sources(self.case.stored("train", list), None, tokenizer, args)
+        sources, _ = split_sources(self.case.train_examples(), None, tokenizer, args)
         examples = training_examples(model, sources, args)
         for example in examples:  # the backbone's time counts for no arm
             self.teacher.recall(example)
@@ -84,8 +84,7 @@ def tokens_per_pass(examples: list[Example], count: Callable[[Sequence[Example]]
 
 
 def run(case: Case) -> Iterator[Finding]:
-    assert case.train_file
-    study, results = Study(case), {arm: list[dict[str, float]]() for arm in (*ARMS, DFLASH)}
+    study, results = Study(case), {arm: list[dict[str, float]]() for arm in (SCL, CONTROL, DFLASH, *ARMS)}
     for seed in range(case.options.seeds):
         for arm, scores in results.items():
             scores.append(case.stored(f"{arm.replace(' ', '-')}-{seed}-passes", partial(study.scores, arm, seed)))

@@ -32,7 +32,7 @@ UNUSED_SETTINGS = ("hint_dropout", "label_passes", "start_from_noise", "head_lea
 class BlockTrainingArguments(ObjectiveArguments):
     """The defaults that suit a drafter. Its optimiser is Muon, whatever `optim` says."""
 
-    learning_rate: float = option(2e-3, "The peak learning rate.")
+    learning_rate: float = option(4e-3, "The peak learning rate at a hidden size of 576. It falls for wider models.")
     num_train_epochs: float = option(4.0, "How often each example is used.")
     warmup_steps: float = option(5, "Steps, or a share of all steps.")
     logging_steps: float = option(0.1, "Log every so many steps, or this share of all steps.")
@@ -118,7 +118,9 @@ class BlockTrainer(ConsistencyTrainer):
         return {name: value for name, value in super().settings().items() if name not in UNUSED_SETTINGS}
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
-        self.optimizer = self.optimizer or Muon(self.model, self.args.learning_rate, self.args.weight_decay)
+        # An update's spectral norm grows with the root of the width.
+        rate = self.args.learning_rate * min(1.0, 576 / self.model.config.hidden_size) ** 0.5
+        self.optimizer = self.optimizer or Muon(self.model, rate, self.args.weight_decay)
         optimizer: torch.optim.Optimizer = self.optimizer
         return optimizer
 
