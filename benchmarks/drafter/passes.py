@@ -30,7 +30,7 @@ class Study:
 
     @cached_property
     def teacher(self) -> Teacher:
-        return Teacher(self.case.loaded[0].served_model())
+        return Teacher(self.case.loaded[0].backbone)
 
     @cached_property
     def examples(self) -> list[Example]:

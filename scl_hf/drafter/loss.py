@@ -41,7 +41,7 @@ def draw_targets(lesson: Lesson, keys: Tensor, slots: int) -> Targets:
     """Choose the anchors of each sequence by its key."""
     length = lesson.tokens.shape[1]
     usable = F.pad(lesson.learned[:, 2:], (1, 1))  # a block needs a state before its anchor, and a label after it
-    draws, anchors = (uniform(keys, (length,)) * usable).topk(min(BLOCKS_PER_SEQUENCE, length))
+    draws, anchors = (uniform(keys, (length,)) * usable).topk(int(usable.sum(1).max().clamp(1, BLOCKS_PER_SEQUENCE)))
     anchors, offsets = anchors.clamp(min=1), torch.arange(slots, device=keys.device)
     positions = anchors[..., None] + 1 + offsets
     at = torch.arange(len(keys), device=keys.device)[:, None, None], positions.clamp(max=length - 1)

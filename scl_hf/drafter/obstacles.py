@@ -1,5 +1,6 @@
 """The calls of `generate` that our loop cannot serve. Each function gives the reason, or None."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,20 @@ STOCK_ONLY = (
     *("cache", "past_key_values", "inputs_embeds", "position_ids"),
 )
 KNOWN_INPUTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
+
+
+def obstacle_in_model(backbone: Any) -> str | None:
+    """Why no drafter could ever be used."""
+    config = backbone.config.get_text_config(decoder=True)
+    if "cache" not in inspect.signature(backbone.forward).parameters or not _can_go_back(DynamicCache(config=config)):
+        return "its cache cannot take a draft back, as with recurrent and convolutional layers"
+    widths = {backbone.get_input_embeddings().embedding_dim, backbone.get_output_embeddings().in_features}
+    return None if widths == {config.hidden_size} else "its embeddings and its layers differ in width"
+
+
+def _can_go_back(cache: Any) -> bool:
+    kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache and not cache.offloading else None
+    return bool(kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer})
 
 
 def obstacle_in_call(backbone: Any, kwargs: dict[str, Any]) -> str | None:
@@ -46,10 +61,13 @@ def obstacle_in_inputs(
         return "only greedy decoding and sampling are drafted"
     if config.prefill_chunk_size or not any(isinstance(criterion, MaxLengthCriteria) for criterion in criteria):
         return "the prompt is read in chunks, or the length has no limit"
-    if others := {name for name, value in inputs.items() if value is not None} - KNOWN_INPUTS:
+    # A multimodal model that gets no image has an empty dictionary of their features.
+    given = {
+        name for name, value in inputs.items() if value is not None and not (isinstance(value, dict) and not value)
+    }
+    if others := given - KNOWN_INPUTS:
         return f"{min(others)} is given"
-    kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache and not cache.offloading else None
-    if not kinds or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+    if not _can_go_back(cache):
         return "the cache cannot take a draft back"
     if (positions is not None and positions.ndim != 2) or config.max_length > _steady_positions(model):
         return "a token's position embedding depends on the rest of its pass"

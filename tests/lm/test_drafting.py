@@ -9,11 +9,13 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from scl_hf import Drafter, DrafterTrainer, DrafterTrainingArguments, SCLForCausalLM, SCLTrainer
 from scl_hf.cli.main import main
+from scl_hf.drafter.obstacles import obstacle_in_model
 from scl_hf.drafter.training import BlockTrainer
 from scl_hf.lm.data import choose_format, tokenize
 from scl_hf.lm.drafting import examples
 from tests import tiny
 from tests.drafter import drafting
+from tests.lm import architectures
 
 SMALL = {"max_steps": 2, "max_new_tokens": 6, "max_eval_prompts": 2, "max_examples": 6}
 STAGE = ["--train_drafter", "--drafter_kwargs", json.dumps(SMALL)]
@@ -27,7 +29,7 @@ def arguments(folder, **overrides):
 def widest_pass(model, **settings):
     """After the prompt's."""
     with drafting.passes(model) as shapes:
-        tokens = model.generate(**PROMPT, **settings)
+        tokens = model.generate(**PROMPT | settings)
     return max(width for _, width in shapes[1:]), tokens.tolist()
 
 
@@ -134,3 +136,36 @@ def test_a_chat_is_learned_in_one_sequence_as_the_fine_tune_labels_it(tmp_path):
     choose_format(tokenizer, rows, args)
     (source,) = examples.read_sources(rows, tokenizer, args, "train", 9)
     assert source.sequences == list(tokenize(rows, tokenizer, args))
+
+
+def test_a_model_with_recurrent_layers_is_fine_tuned_and_gets_no_drafter(recipe, tmp_path, capsys):
+    folder = tiny.save_backbone(tmp_path / "lfm2", "lfm2", layer_types=["conv", "full_attention"])
+    main(["train", recipe, *STAGE, "--model_name_or_path", folder, "--max_steps=1"])
+    assert "No drafter is trained" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="cannot use a drafter"):
+        main(["train", "drafter", "--model_name_or_path", str(tmp_path / "out"), "--max_examples=4"])
+
+
+def assert_drafts_as_it_decodes(model, folder):
+    rows = [{"input_ids": [0, 5, 6, token], "labels": [-100, -100, -100, token]} for token in range(7, 10)]
+    trainer = DrafterTrainer(model, arguments(folder), None, rows, None, tiny.tokenizer())
+    model.drafter = trainer.model
+    settings = {"suppress_tokens": [*range(5), *range(8, model.config.vocab_size)], "max_new_tokens": 12}
+    width, tokens = widest_pass(model, draft_tokens=12, **settings)
+    assert width > 1
+    assert tokens == widest_pass(model, drafter=False, **settings)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", architectures.ALL)
+def test_every_architecture_drafts_its_own_output_or_is_refused(name, tmp_path):
+    model = SCLForCausalLM.from_backbone(architectures.backbone(name))
+    if obstacle_in_model(model.backbone):
+        assert name in (*architectures.GENERAL, "opt")  # this OPT projects its embeddings
+    else:
+        assert_drafts_as_it_decodes(model, tmp_path)
+
+
+def test_a_model_of_format_1_can_get_a_drafter(tmp_path):
+    model = SCLForCausalLM.from_pretrained(Path(__file__).parents[1] / "stored/format-1/model")
+    assert_drafts_as_it_decodes(model, tmp_path)

@@ -8,6 +8,7 @@ from typing import Any
 from scl_hf.compat.launch_state import without_sharding
 from scl_hf.data import DataOptions
 from scl_hf.drafter import FOLDER
+from scl_hf.drafter.obstacles import obstacle_in_model
 from scl_hf.errors import InputError
 from scl_hf.lm.data import TextOptions
 from scl_hf.lm.drafting.task import DrafterTask
@@ -49,6 +50,9 @@ def stage_keys(options: CausalLMOptions, args: Any) -> dict[str, Any]:
 
 def train_drafter(keys: dict[str, Any], trainer: Any) -> Iterator[str]:
     """Each rank loads the whole saved model, so the stage runs under DDP however the fine-tune was sharded."""
+    if reason := obstacle_in_model(trainer.scl_model.backbone):
+        yield f"No drafter is trained for this model: {reason}."
+        return
 
     def begin() -> bool:
         folder, stage = trainer.output_folder, OutputFolder(Path(keys["output_dir"]))

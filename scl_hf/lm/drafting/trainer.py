@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from scl_hf.data.options import option
+from scl_hf.drafter.obstacles import obstacle_in_model
 from scl_hf.drafter.teacher import Example, Teacher
 from scl_hf.drafter.training import BlockTask, BlockTrainer, BlockTrainingArguments
 from scl_hf.errors import InputError
@@ -94,7 +95,9 @@ class DrafterTrainer(BlockTrainer):
             raise InputError("A drafter is trained whole, with its own collator. Remove use_peft and data_collator.")
         name = model if isinstance(model, str | os.PathLike) else model.name_or_path
         self.language_model = model = _opened(model, args)
-        self.language_tokenizer = tokenizer = processing_class or load_tokenizer(name)
+        if reason := obstacle_in_model(model.backbone):
+            raise InputError(f"This model cannot use a drafter: {reason}.")
+        tokenizer = processing_class or load_tokenizer(name)
         sources, self.eval_sources = split_sources(train_dataset, eval_dataset, tokenizer, args)
 
         self.max_new_tokens, examples = _answer_limit(sources, args), training_examples(model, sources, args)
@@ -105,9 +108,7 @@ class DrafterTrainer(BlockTrainer):
         stops = stop_tokens(model.generation_config)
         self.ended_answers: list[Example] = [answer for answer in answers if answer["input_ids"][-1] in stops]
         self.num_answers = len(answers)
-        super().__init__(
-            Teacher(model.served_model()), args, examples, self.ended_answers or answers, task=task, **kwargs
-        )
+        super().__init__(Teacher(model.backbone), args, examples, self.ended_answers or answers, task=task, **kwargs)
 
 
 def _opened(model: Any, args: DrafterTrainingArguments) -> SCLForCausalLM:
