@@ -10,6 +10,7 @@ import torch
 from peft import PeftConfig, PeftModel
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers.pytorch_utils import Conv1D
 
 from scl_hf.compat.modules import view
@@ -29,12 +30,30 @@ class CausalLMAdapter(SCLPeftModel):
     """A `PeftModel` around an `SCLForCausalLM`. PEFT itself only ever adapts, saves and loads the backbone."""
 
     pushing = False
+    hides_embeddings = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "drafter":  # `generate` is the wrapped model's
             self.get_base_model().drafter = value
         else:
             super().__setattr__(name, value)
+
+    def prepare_for_fsdp(self, plugin: Any) -> None:
+        model = self.get_base_model()
+        if model.config.has_head and "FULL_STATE_DICT" not in str(plugin.state_dict_type):
+            raise InputError(
+                "An adapter's sharded checkpoint would lack the head. Set fsdp_state_dict_type: FULL_STATE_DICT."
+            )
+        # Accelerate does not see that embeddings with trainable tokens are tied, and would shard their weight twice.
+        # If it finds none, they are sharded with the outermost module.
+        self.hides_embeddings = _tied(model) and hasattr(model.get_input_embeddings(), "token_adapter")
+
+    def get_input_embeddings(self) -> Any:
+        hidden = self.hides_embeddings and not isinstance(self, FSDPModule)  # until it is sharded
+        return None if hidden else self.get_base_model().get_input_embeddings()
+
+    def get_output_embeddings(self) -> Any:
+        return None if self.get_input_embeddings() is None else self.get_base_model().get_output_embeddings()
 
     def stock(self) -> PeftModel:
         """The same adapter around the backbone alone."""

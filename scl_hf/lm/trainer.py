@@ -58,8 +58,8 @@ class SCLTrainer(ConsistencyTrainer):
         data = (_formatted(dataset, formatting_func, column) for dataset in (train_dataset, eval_dataset))
         super().__init__(model, args, data_collator, *data, processing_class, **kwargs)
         self.formatting_func = formatting_func
-        if self.is_fsdp_enabled and isinstance(self.model, CausalLMAdapter) and self.model.config.has_head:
-            _require_full_state_dict(self.accelerator.state.fsdp_plugin)
+        if self.is_fsdp_enabled and isinstance(self.model, CausalLMAdapter):
+            self.model.prepare_for_fsdp(self.accelerator.state.fsdp_plugin)
         self.neftune_noise_alpha = None  # the model adds it: Trainer's hook would scale it by the whole batch's length
         if isinstance(self.task.collator(self.processing_class), Collator) and data_collator and self.train_dataset:
             _check_stock_collator(data_collator, list(islice(self.train_dataset, 8)))
@@ -72,13 +72,6 @@ class SCLTrainer(ConsistencyTrainer):
         if alpha := self.args.neftune_noise_alpha:
             inputs = {**inputs, "neftune_noise_alpha": alpha}
         return super().compute_loss(model, inputs, *args, **kwargs)
-
-
-def _require_full_state_dict(plugin: Any) -> None:
-    if "FULL_STATE_DICT" not in str(plugin.state_dict_type):
-        raise InputError(
-            "An adapter's sharded checkpoint would lack the head. Set fsdp_state_dict_type: FULL_STATE_DICT."
-        )
 
 
 def _with_keys(args: Any, keys: dict[str, Any], model: Any, quantization_config: Any) -> SCLTrainingArguments:

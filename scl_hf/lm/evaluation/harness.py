@@ -85,9 +85,6 @@ class SharingLM(TokenLevelHFLM):
 
     def score_continuations(self, requests: Sequence[TokenRequest], **kwargs: Any) -> list[tuple[float, bool]]:
         """Requests that feed the model the same tokens, as one-token options do, share a sequence."""
-        if not self._attends_only:
-            self._progress.update(len(requests))
-            return super().score_continuations(requests, **kwargs)
         requests_of = defaultdict(list)
         for index, (_text, context, continuation) in enumerate(requests):
             if not context or not 0 < len(continuation) <= self.max_length:
@@ -117,6 +114,16 @@ class SharingLM(TokenLevelHFLM):
     ) -> Iterator[Tensor]:
         """For each sequence, the hint-free distributions at its last `scored` positions: [scored, vocabulary]."""
         tensors = [torch.tensor(sequence, device=self.device) for sequence in sequences]
+        logits = self._after_prefix(tensors, scored, prefix) if self._attends_only else self._whole(tensors, scored)
+        return (part.log_softmax(-1, dtype=torch.float32) for part in logits.split(scored))
+
+    def _whole(self, tensors: list[Tensor], scored: list[int]) -> Any:
+        """Padded on the right, where no scored position sees it, and with no cache."""
+        states, _ = self.model.runner.hidden_states(input_ids=pad_sequence(tensors, batch_first=True), use_cache=False)
+        last = [state[: len(ids)][-count:] for state, ids, count in zip(states, tensors, scored, strict=True)]
+        return self.model.project(self.model.denoise(torch.cat(last)))
+
+    def _after_prefix(self, tensors: list[Tensor], scored: list[int], prefix: SharedPrefix) -> Any:
         input_ids, mask = (
             pad_sequence(part, batch_first=True, padding_side="left")
             for part in (tensors, [torch.ones_like(sequence) for sequence in tensors])
@@ -124,7 +131,7 @@ class SharingLM(TokenLevelHFLM):
         cache = prefix.cache_for(input_ids, mask, fresh=max(scored))
         start = cache.get_seq_length()
         from_end = torch.arange(input_ids.shape[1] - start, 0, -1, device=self.device)
-        logits = self.model(
+        return self.model(
             input_ids=input_ids[:, start:],
             attention_mask=mask,
             position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, start:],
@@ -132,7 +139,6 @@ class SharingLM(TokenLevelHFLM):
             use_cache=True,
             logits_to_keep=from_end <= torch.tensor(scored, device=self.device)[:, None],
         ).logits
-        return (part.log_softmax(-1, dtype=torch.float32) for part in logits.split(scored))
 
 
 def _score_continuation(log_probabilities: Tensor, continuation: list[int]) -> tuple[float, bool]:
