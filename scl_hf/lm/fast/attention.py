@@ -92,7 +92,9 @@ def _attention(
     if not isinstance(attention_mask, _PackedMask):
         result: tuple[Tensor, Tensor | None] = stock(module, query, key, value, attention_mask, **kwargs)
         return result
-    if attention_mask.window != kwargs.get("sliding_window"):  # no short test would show it
+    # No short test would show a long chunk, or a choice among many keys.
+    tensors = {argument for argument, given in kwargs.items() if isinstance(given, Tensor)}
+    if attention_mask.window != kwargs.get("sliding_window") or tensors - {"position_ids", "s_aux"}:
         attention_mask.notes.add("its attention is limited in a way that only a mask can say")
     return _per_document(stock, name == "sdpa", module, query, key, value, attention_mask.batch, **kwargs), None
 
