@@ -75,7 +75,7 @@ class CausalLMAdapter(SCLPeftModel):
         kwargs.setdefault("save_embedding_layers", model.origin.keeps_embeddings)
         stock.save_pretrained(str(folder), state_dict=state_dict, **kwargs)
         if kwargs.get("is_main_process", True):
-            quantization = getattr(model.backbone.config, "quantization_config", None)
+            quantization: Any = getattr(model.backbone.config, "quantization_config", None)
             saving.save_head(
                 model,
                 folder,

@@ -41,7 +41,7 @@ class Backbone:
     def with_lm_head(self, function: Callable[[Tensor], Tensor]) -> Any:
         return view(self.model, {**self.replacements, self.lm_head_name: _StandIn(self.lm_head, function)})
 
-    def hidden_states(self, project: Callable[[Tensor], Tensor] | None = None, **inputs: Any) -> tuple[Tensor, Any]:
+    def hidden_states(self, project: Callable[[Tensor], Tensor] | None = None, /, **inputs: Any) -> tuple[Tensor, Any]:
         """The input of `lm_head` [batch, length, d], and the model's outputs. Only with `project` are there logits."""
         states = []
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MULTIMODAL_LM_MAPPING,
@@ -37,9 +36,9 @@ OWN_FIELDS = {field.name for field in fields(SCLConfig)} - {field.name for field
 ADAPTER_SETTINGS = ("has_head", "backbone_checksum", "vocab_size", "dtype", "quantization_config")
 
 
-def from_backbone(cls: Any, backbone: str | os.PathLike[str] | nn.Module, **kwargs: Any) -> Any:
+def from_backbone(cls: Any, backbone: Any, **kwargs: Any) -> Any:
     settings = {name: kwargs.pop(name) for name in OWN_FIELDS & kwargs.keys()}
-    if not isinstance(backbone, nn.Module):
+    if isinstance(backbone, str | os.PathLike):
         model = cls.from_pretrained(backbone, **{"dtype": torch.float32, "is_trainable": True, **kwargs})
     elif kwargs:
         raise InputError(f"{', '.join(kwargs)} cannot apply to a model that is already loaded. Pass its name instead.")

@@ -119,7 +119,7 @@ class SCLForCausalLM(BackboneWrapper):
                 "Use SCLTrainer, or give TRL the saved folder, which is a stock model."
             )
         if name == "drafter":  # no submodule: it is not cast, trained or saved with the backbone's weights
-            vars(self)[name] = value
+            object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -351,7 +351,8 @@ class SCLForCausalLM(BackboneWrapper):
             return decoding.generate(self, denoising_steps, from_noise, *args, **kwargs)
         chosen = self.drafter if drafter is True else drafter
         if isinstance(chosen, Drafter) and len(args) < 2:
-            return generate_with_drafter(self.served_model(), chosen, *args, **draft, **kwargs)
+            options: dict[str, Any] = draft | kwargs
+            return generate_with_drafter(self.served_model(), chosen, *args, **options)
         return self.served_model().generate(*args, **kwargs)
 
     def served_model(self) -> Any:

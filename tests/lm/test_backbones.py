@@ -42,6 +42,12 @@ def test_the_checks_leave_the_generator_and_the_model_alone_and_run_once():
     assert model.backbone.config._attn_implementation == "sdpa"
 
 
+@pytest.mark.slow
+def test_rounding_does_not_send_a_pretrained_model_in_bf16_down_the_general_path():
+    model = SCLForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M").bfloat16()
+    assert model.runner.packing_obstacle is None
+
+
 def test_the_faintest_leak_between_documents_is_found_and_logged_once(caplog):
     model = tiny.model()
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + 1e-20 * output.cumsum(1))

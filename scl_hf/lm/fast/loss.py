@@ -107,7 +107,7 @@ class _CrossEntropy(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=wide)
             if grad_rows is not None:
-                grad_rows += grad[:, lm_head.index].T @ z[chunk]
+                grad_rows += grad[:, lm_head.tokens].T @ z[chunk]
             if grad_weight is not None and product == wide:
                 grad_weight.addmm_(grad.T, z[chunk])
             elif grad_weight is not None and is_half_on_ampere(grad):
@@ -155,15 +155,15 @@ class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     product: torch.dtype  # the type of the multiplications
-    index: Tensor | None = None  # the rows that PEFT's trainable tokens replace
+    tokens: Tensor | None = None  # the rows that PEFT's trainable tokens replace
     rows: Tensor | None = None
 
     def merged(self) -> Tensor:
         weight = self.weight.to(self.product)
         return (
             weight
-            if self.index is None or self.rows is None
-            else weight.index_copy(0, self.index, self.rows.to(weight))
+            if self.tokens is None or self.rows is None
+            else weight.index_copy(0, self.tokens, self.rows.to(weight))
         )
 
 
@@ -254,7 +254,7 @@ class FusedLoss:
         factor = weight.to(product) if weight.requires_grad else weight
         total: Tensor = _GramForm.apply(difference.to(wide), factor, self._gram(weight, factor, product))
         if lm_head.rows is not None:  # the frozen matrix keeps its Gram matrix, and the trained rows correct it
-            new, old = (difference.to(wide) @ rows.to(wide).T for rows in (lm_head.rows, weight[lm_head.index]))
+            new, old = (difference.to(wide) @ rows.to(wide).T for rows in (lm_head.rows, weight[lm_head.tokens]))
             total = total + (new.square() - old.square()).sum()
         return total / vocabulary
 
@@ -293,7 +293,7 @@ def _inside(lm_head: nn.Module, hidden: Tensor, loss: Callable[[Tensor, Projecti
         if layer is not linear:
             (name,) = layer.active_adapters
             index = torch.tensor(layer.token_indices[name], device=weight.device)
-            whole = whole._replace(index=index, rows=layer.trainable_tokens_delta[name])
+            whole = whole._replace(tokens=index, rows=layer.trainable_tokens_delta[name])
         return loss(inputs.pop(), whole)
 
     with (

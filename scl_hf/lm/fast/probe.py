@@ -14,7 +14,8 @@ from scl_hf.lm.fast.attention import knows_documents, packed_arguments, restorin
 from scl_hf.lm.fast.loss import LogitTransform
 from scl_hf.lm.fast.packing import PackedBatch, TokenStates
 
-DOCUMENTS = ((7, 11, 5, 13, 9), (6, 12, 8, 10, 14), (6, 12, 15, 5, 7))  # the last two begin alike
+# The last two begin alike. The lowest ids are special tokens, whose states can be very sensitive to rounding.
+DOCUMENTS = ((1259, 1407, 1185, 1481, 1333), (1222, 1444, 1296, 1370, 1518), (1222, 1444, 1555, 1185, 1259))
 TOLERANCE, HALF_TOLERANCE = 5e-3, 0.1  # relative, for rounding that differs between two ways to run the same tokens
 
 
@@ -86,6 +87,8 @@ def _packing_obstacle(backbone: Backbone) -> str | None:
     if notes:
         return notes.pop()
 
+    if runs_per_document(config):
+        set_attention_name(config, "eager")  # on both sides: in half precision, two kernels round too differently
     ours = packed(batch if runs_per_document(config) else replace(batch, prefixes=None))
     expected = backbone.hidden_states(input_ids=ids, use_cache=False)[0].flatten(0, 1)
     rounded = torch.is_autocast_enabled(ids.device.type) or ours.element_size() < 4 or is_quantized(model)
