@@ -177,6 +177,8 @@ def test_copies_of_an_example_are_held_out_together(task, tmp_path):
 def test_a_key_of_the_language_model_is_refused(recipe):
     with pytest.raises(SystemExit, match="packing is not a recipe key"):
         scl("train", recipe, "--packing")
+    with pytest.raises(SystemExit, match="neftune_noise_alpha cannot be used here"):
+        scl("train", recipe, "--neftune_noise_alpha=5")
 
 
 @pytest.mark.parametrize("task", ["nbody", "tcssl"])

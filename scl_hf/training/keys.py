@@ -81,7 +81,9 @@ def convert_keys(
             problems.append(f"{place}: {key} is not {kind}. {hint}".strip())
         elif value not in NULLS or NoneType in alternatives(types[key]):  # else null asks for the default
             try:
-                values[key] = expand(convert(value, types[key]), folder)
+                # Trainer's `_kwargs` keys take text too, but only to read it as JSON.
+                expected = dict[str, Any] | None if key.endswith("_kwargs") else types[key]
+                values[key] = expand(convert(value, expected), folder)
             except ValueError as error:
                 problems.append(f"{place}: {key} is {value!r:.100}, but must be {error}.")
     required = [f.name for g in groups for f in fields(g) if f.default is MISSING and f.default_factory is MISSING]

@@ -8,7 +8,7 @@ from typing import Any
 
 from scl_hf.data.record import RUN_RECORD, FileRecord, stamp
 from scl_hf.errors import InputError
-from scl_hf.training.format_1 import written_files
+from scl_hf.training.format1 import written_files
 
 RECORD = RUN_RECORD
 RECIPE = "recipe.yaml"

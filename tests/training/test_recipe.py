@@ -54,6 +54,7 @@ def test_numbers_survive_any_spelling(number, spelling):
         ("learning_rate: 0,001", "learning_rate is '0,001', but must be a number"),
         ("learning_rate:", "learning_rate is None, but must be a number"),
         ("max_steps: 2.5", "must be a whole number"),
+        ("lr_scheduler_kwargs: steep", "must be a mapping"),
         ("use_peft: maybe", "must be true or false"),
         ("dtype: half", "must be one of float32"),
         ("seed: 1\nseed: 2", "line 4: seed is given twice"),

@@ -263,8 +263,6 @@ def test_a_gradient_that_is_not_finite_stops_the_run_before_the_weights_change(t
     "option",
     [
         {"label_smoothing_factor": 0.1},
-        {"use_liger_kernel": True},
-        {"neftune_noise_alpha": 5.0},
         {"average_tokens_across_devices": False},
         {"hint_dropout": 1.5},
         {"objective": "sft"},
