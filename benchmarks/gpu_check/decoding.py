@@ -31,7 +31,7 @@ def _seconds_a_pass(folder: str, repeats: int) -> list[float]:
     model, _ = load_for_inference(folder)
     known = min(MAX_VOCABULARY, model.config.vocab_size)
     drafter = Drafter(DrafterConfig.for_backbone(model.config, draft_vocab_size=known)).eval()
-    drafter.head.vocabulary.copy_(torch.arange(known))
+    drafter.head.unembedding.normal_(std=0.02)
     prompt = torch.randint(1, known, (1, PROMPT), device=DEVICE)
     stock = {"input_ids": prompt, "max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
     sides = {

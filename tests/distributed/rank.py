@@ -30,7 +30,8 @@ def recording_train(self, *args, **kwargs):
         "released": not any(weight.numel() for weight in self.scl_model.parameters()),
         "dealt": self._dealer is not None,
     }
-    if (facts["stage"] == 3 or self.is_fsdp_enabled) and not self.args.bf16:
+    sharded = facts["stage"] == 3 or self.is_fsdp_enabled
+    if sharded and not self.args.bf16 and self.scl_model.backbone.config.model_type == "llama":
         facts["generations"] = gather_object([generations(self.model.eval(), self.args.process_index)])
     if self.is_world_process_zero():
         Path(self.args.output_dir, "facts.json").write_text(json.dumps(facts))
