@@ -2,7 +2,8 @@
 
     python -m benchmarks.predict MODEL FILE
 
-FILE is JSON Lines with an `instruction` in each example. Both sides load the model within their time.
+FILE is JSON Lines with an `instruction` in each example. Both sides load the model within their time. The pipeline's
+batch size is the one that is fastest on a first batch.
 """
 
 import argparse
@@ -16,16 +17,22 @@ from typing import Any
 import torch
 from transformers import pipeline
 
-from benchmarks.measuring import DEVICE, hardware, seconds, show
+from benchmarks.measuring import DEVICE, hardware, now, seconds, show
 from scl_hf.cli.main import main as scl
 
+LEAST_TRIAL = 16  # prompts
 
-def stock(model: str, prompts: list[str], new_tokens: int, batch_size: int, answers: list[str]) -> None:
-    generator: Any = pipeline("text-generation", model, dtype=torch.float32, device=DEVICE)
+
+def load(model: str) -> Any:
+    generator = pipeline("text-generation", model, dtype=torch.float32, device=DEVICE)
     generator.tokenizer.padding_side = "left"
+    return generator
+
+
+def stock(generator: Any, prompts: list[str], new_tokens: int, batch_size: int) -> list[str]:
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    settings = {"max_new_tokens": new_tokens, "do_sample": False, "batch_size": batch_size}
-    answers[:] = [output[0]["generated_text"][-1]["content"] for output in generator(chats, **settings)]
+    outputs = generator(chats, max_new_tokens=new_tokens, do_sample=False, batch_size=batch_size)
+    return [output[0]["generated_text"][-1]["content"] for output in outputs]
 
 
 def main() -> None:
@@ -33,9 +40,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("file", type=Path)
     parser.add_argument("--prompts", type=int, default=200)
-    parser.add_argument("--max_new_tokens", type=int, default=256)
-    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[8, 16, 32], help="the pipeline's")
-    parser.add_argument("--trial_prompts", type=int, default=32, help="on which its batch size is chosen")
+    parser.add_argument("--max_new_tokens", type=int, default=128)
+    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[16, 32, 64], help="the pipeline's")
     options = parser.parse_args()
     with options.file.open(encoding="utf-8") as file:
         prompts = [json.loads(line)["instruction"] for line in islice(file, options.prompts)]
@@ -48,16 +54,15 @@ def main() -> None:
         lines = [json.loads(line) for line in Path(f"{source}.answers.jsonl").read_bytes().splitlines()]
     print(f"scl predict: {ours:.1f} s", flush=True)
 
-    answers, trials = list[str](), dict[int, float]()
-
-    def time(count: int, size: int) -> float:
-        return seconds(partial(stock, options.model, prompts[:count], options.max_new_tokens, size, answers))
-
+    start, generator = now(), load(options.model)
+    loading, trials = now() - start, dict[int, float]()
     for size in options.batch_sizes if len(options.batch_sizes) > 1 else []:
-        trials[size] = time(options.trial_prompts, size)
-        print(f"pipeline, batches of {size}, {options.trial_prompts} prompts: {trials[size]:.1f} s", flush=True)
+        trial = prompts[: max(size, LEAST_TRIAL)]
+        trials[size] = seconds(partial(stock, generator, trial, options.max_new_tokens, size)) / len(trial)
+        print(f"pipeline in batches of {size}: {trials[size]:.2f} s a prompt", flush=True)
     best = min(trials, key=trials.__getitem__, default=options.batch_sizes[0])
-    theirs = time(len(prompts), best)
+    start, answers = now(), stock(generator, prompts, options.max_new_tokens, best)
+    theirs = loading + now() - start
     equal = sum(line["answer"].strip() == answer.strip() for line, answer in zip(lines, answers, strict=True))
     stopped = sum(line["finish_reason"] == "stop" for line in lines)
     show(

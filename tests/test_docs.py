@@ -1,14 +1,22 @@
 """The manual's Python examples run, on a tiny model in place of the one that they name."""
 
 import json
+import os
 import re
+import shlex
+import socket
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from scl_hf import IndependentSetConfig, SCLForIndependentSet
-from tests import small
+from scl_hf.cli.main import main
+from tests import small, tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -83,6 +91,50 @@ def test_the_tcssl_example_classifies(capsys):
         small.swatch(number % 2, number).save(name)
     run_example("docs/tcssl.md", **{"microsoft/resnet-50": "base", "1e-4": "1e-2"})
     assert capsys.readouterr().out.splitlines()[-1].startswith("[{'label': 'cat'")
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_from_a_file_of_tool_calls_to_a_server_that_makes_the_call(capsys):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    (recipe,), (*steps, serve, curl) = (re.findall(rf"(?s)```{kind}\n(.*?)```", page) for kind in ("yaml", "sh"))
+    run_example("docs/tutorial.md")
+    # A random model can learn this in seconds only if the fixed parts of the text are single tokens.
+    tokenizer, phrases = tiny.tokenizer(), Path("tools.jsonl").read_text().splitlines()
+    phrases += re.findall(r'(?<=chat\(f")[^{]+|I can only[^"]+', page)
+    phrases += ['"get_weather", "arguments": {"city": "', '"set_timer", "arguments": {"minutes": ', '{"name": ']
+    tokenizer.add_tokens(
+        [*phrases, "### Instruction:", "### Response:", *re.search('cities = "(.*?)"', page)[1].split()]
+    )
+    tokenizer.save_pretrained(
+        tiny.save_backbone("base", vocab_size=len(tokenizer), hidden_size=64, initializer_range=0.1)
+    )
+    changes = {"model_name_or_path": "base", "num_train_epochs": 30, "learning_rate": 5e-3, "bf16": False}
+    Path("tools.yaml").write_text(yaml.safe_dump(yaml.safe_load(recipe) | changes))
+    for program, *words in map(shlex.split, "".join(steps).splitlines()):
+        assert program == "scl"
+        main(words)
+    printed, call = capsys.readouterr().out, re.search(r"prints `(.*?)`", page)[1]
+    assert f"\n{call}\n" in printed
+    assert re.search(r"tool_names +\| 100.00%", printed)
+    assert "tools against base, on test.jsonl" in Path("runs/report/report.html").read_text()
+    assert len(Path("predictions/test.jsonl.answers.jsonl").read_text().splitlines()) == 20
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1"}
+    program, *words = shlex.split(serve.replace("8000", port))
+    with subprocess.Popen([Path(sys.executable).with_name(program), *words], env=environment) as server:
+        try:
+            for _ in range(300):
+                reply = subprocess.run(["sh", "-c", curl.replace("8000", port)], capture_output=True, env=environment)
+                if reply.returncode == 0 or server.poll() is not None:
+                    break
+                time.sleep(1)
+        finally:
+            server.kill()
+    (made,) = (each["function"] for each in json.loads(reply.stdout)["choices"][0]["message"]["tool_calls"])
+    assert {"name": made["name"], "arguments": json.loads(made["arguments"])} == json.loads(call)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

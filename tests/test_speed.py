@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import predict
 from benchmarks.measuring import Target
 from benchmarks.speed.generation import operations
+from scl_hf.lm.data import templates
 from tests import tiny
 
 
@@ -33,3 +35,13 @@ def test_the_benchmark_runs_on_a_random_model_with_no_network_and_no_data():
     output = tiny.python("-m", "benchmarks.speed", *words, cwd=Path(__file__).parents[1], env=environment)
     for measure in ("share of the matrix rate", "speed over TRL's", "time over stock generate", "share of time lost"):
         assert measure in output.rpartition("cases met")[2]
+
+
+def test_the_benchmark_of_predict_finds_the_pipelines_answers(tmp_path, monkeypatch, capsys):
+    tokenizer, model = tiny.tokenizer(), tiny.save_backbone(tmp_path / "model")
+    tokenizer.chat_template, tokenizer.pad_token = templates.BOS + templates.INSTRUCTION, tokenizer.eos_token
+    tokenizer.save_pretrained(model)
+    file = tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(5))
+    monkeypatch.setattr("sys.argv", ["predict", model, file, "--max_new_tokens=4", "--batch_sizes", "2", "4"])
+    predict.main()
+    assert "5 of 5" in capsys.readouterr().out

@@ -56,14 +56,15 @@ def paired_difference(sample: Sample, baseline: Sample) -> Difference | None:
     # Where both ways of averaging give one of the two scores, that sample has no weights.
     weights = next((s.weights / s.weights.mean() for s in (sample, baseline) if s.weights is not None), np.ones(count))
     value = float(np.average(differences, weights=weights))
-    if sample.is_right_or_wrong and baseline.is_right_or_wrong:
+    bound = 1.0 if sample.is_right_or_wrong and baseline.is_right_or_wrong else np.inf
+    if bound == 1:
         differences, weights = np.append(differences, [1, -1]), np.append(weights, [1, 1])
         quantile = ndtri(UPPER_QUANTILE)
     else:
         quantile = stdtrit(count - 1, UPPER_QUANTILE) * np.sqrt(count / (count - 1))
     centre = np.average(differences, weights=weights)
     radius = quantile * np.linalg.norm(weights * (differences - centre)) / weights.sum()
-    return Difference(value, float(centre - radius), float(centre + radius))
+    return Difference(value, float(max(centre - radius, -bound)), float(min(centre + radius, bound)))
 
 
 def jackknife(

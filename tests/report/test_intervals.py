@@ -87,3 +87,7 @@ def test_the_verdict_follows_the_metrics_direction():
 def test_one_item_or_a_value_that_is_not_finite_gives_no_interval():
     assert paired_difference(*samples([(1, 0)])) is None
     assert paired_difference(*samples([(1, 0), (np.nan, 2)])) is None
+
+
+def test_a_difference_of_shares_stays_within_a_hundred_points():
+    assert paired_difference(Sample(np.ones(4)), Sample(np.zeros(4))).high == 1

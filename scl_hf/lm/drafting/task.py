@@ -85,6 +85,7 @@ def _report(trainer: DrafterTrainer) -> Iterator[str]:
         else f"{count} held-out answers, none of which ends"
     )
     plain, drafted = _speeds(trainer)
+    trainer.save_metrics("speed", {"tokens_per_second": drafted, "plain_tokens_per_second": plain}, combined=False)
     yield (
         f"Tokens a pass, with {DRAFT_TOKENS} drafts, over {counted} within {trainer.max_new_tokens} tokens: "
         f"{scores['eval_tokens_per_pass']:.2f} with the drafter, {scores['eval_lookup_tokens_per_pass']:.2f} with "

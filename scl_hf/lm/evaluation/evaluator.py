@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing
 
+from transformers import GenerationConfig
+
 from scl_hf.errors import InputError, require
 
 try:
@@ -27,6 +29,7 @@ from scl_hf.training.checkpoints import locate
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 16
+_KEPT_GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "cache_implementation")
 
 
 class Evaluator:
@@ -40,6 +43,9 @@ class Evaluator:
             network, tokenizer = load_for_inference(
                 name, options.dtype_on(self.processes.device), self.processes.device
             )
+            # A task says how it decodes. A penalty or a sampler of the model's own would change its answers unseen.
+            kept = {key: getattr(network.generation_config, key) for key in _KEPT_GENERATION_KEYS}
+            network.generation_config = GenerationConfig(**kept)
             steps = denoising_steps(network, options.denoising_steps)
             self.lm = SharingLM(network, tokenizer, options.batch_size or BATCH_SIZE, steps)
         if options.apply_chat_template and not tokenizer.chat_template:

@@ -1,8 +1,9 @@
 """What `scl evaluate` and `scl report` do with a language model."""
 
-import logging
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from scl_hf.compat.hub_files import find_file
 from scl_hf.data import Row
 from scl_hf.data.locations import listed
+from scl_hf.drafter import FOLDER
 from scl_hf.errors import InputError
 from scl_hf.lm.data import TextOptions
 from scl_hf.lm.evaluation.answering import Answerer, read_examples
@@ -32,9 +35,13 @@ from scl_hf.training.paths import without_home
 from scl_hf.training.task import Scorer, Task
 from scl_hf.training.trained import stored_keys
 
-logger = logging.getLogger(__name__)
-
 _MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.txt"]
+_DRAFTER_FIGURES = {
+    "all_results.json": "Its drafter gives {eval_tokens_per_pass:.2f} tokens a forward pass on held-out prompts, where "
+    "prompt lookup gives {eval_lookup_tokens_per_pass:.2f}.",
+    "speed_results.json": "In a short trial after training, it generated {tokens_per_second:.1f} tokens a second with "
+    "the drafter and {plain_tokens_per_second:.1f} without.",
+}
 
 
 class LanguageModelScorer(Scorer):
@@ -67,7 +74,12 @@ class LanguageModelScorer(Scorer):
         return name and str(path.resolve() if (path := Path(str(name)).expanduser()).is_dir() else name)
 
     def facts(self, run: Run) -> list[str]:
-        return []
+        sentences = []
+        for name, sentence in _DRAFTER_FIGURES.items() if run.recipe else ():
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                if path := find_file(str(run.model), f"{FOLDER}/{name}"):
+                    sentences.append(sentence.format_map(json.loads(Path(path).read_bytes())))
+        return sentences
 
     def score_held_out(self, model: Run, run: Run, limit: int) -> Result | None:
         recipe = recipe_for_inference(Path(str(run.model)))

@@ -187,12 +187,22 @@ def test_one_run_is_compared_with_its_base_on_the_same_prompts_and_only_once(run
         run, [chat("Hi" if n % 2 else "2+2", "Hello!" if n % 2 else "4", id=n) for n in range(12)], "--max_new_tokens=9"
     )
     tuned = sorted(asked)
+    Path(run, "drafter").mkdir()
+    Path(run, "drafter/all_results.json").write_text(
+        '{"eval_tokens_per_pass": 2.5, "eval_lookup_tokens_per_pass": 1.8}'
+    )
     for _ in range(2):
         main(["report", run])
         assert sorted(asked[len(tuned) :]) == tuned
     assert "Better: mine against base, on test.jsonl. exact_match is 100.00% against 0.00%" in capsys.readouterr().out
     page = Path("runs/report/report.html").read_text()
-    parts = ["stock fine-tuned on dataset_name.jsonl", "95% interval +", "in the chat template of mine", "<b>reference"]
+    parts = [
+        "stock fine-tuned on dataset_name.jsonl",
+        "2.50 tokens a forward pass",
+        "95% interval +",
+        "in the chat template of mine",
+        "<b>reference",
+    ]
     assert [page.index(part) for part in parts] == sorted(page.index(part) for part in parts)
 
 
