@@ -35,9 +35,11 @@ def answer(
     return {"role": "assistant", "content": tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True)}
 
 
-def as_text(message: Message) -> str:
+def as_text(message: Message, call_prefix: str = "") -> str:
     """A turn for people to read, with a line of JSON for each call. It is the same under every chat template."""
     thought = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
     functions = (call["function"] for call in message.get("tool_calls") or [])
-    calls = [as_json({"name": function["name"], "arguments": function["arguments"]}) for function in functions]
+    calls = [
+        call_prefix + as_json({"name": function["name"], "arguments": function["arguments"]}) for function in functions
+    ]
     return "\n".join(filter(None, [*thought, message.get("content"), *calls]))

@@ -65,8 +65,8 @@ class Run:
         """What was trained on what."""
         recipe = self.recipe
         start, data = recipe.get("model_name_or_path"), recipe.get("dataset_name") or recipe.get("datasets") or []
-        names = [entry.get("path") if isinstance(entry, dict) else entry for entry in _listed(data)]
-        names = [_short(name) for name in names[:SHOWN_DATA_SETS]] + ["others"] * (len(names) > SHOWN_DATA_SETS)
+        paths = [entry.get("path") if isinstance(entry, dict) else entry for entry in _listed(data)]
+        names = [_short(path) for path in paths[:SHOWN_DATA_SETS]] + ["others"] * (len(paths) > SHOWN_DATA_SETS)
         subject = f"{_short(start)} fine-tuned" if start else f"a model for {recipe.get('task', 'its task')}, trained"
         details = [{"scl": "SCL", "supervised": "supervised"}.get(str(recipe.get("objective")))]
         details += ["LoRA" if recipe.get("use_peft") else None]

@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from scl_hf.lm.adapters import add_adapter
 from scl_hf.lm.batch_generation import generate_all
 from scl_hf.lm.fast import slots
 from tests import tiny
+from tests.drafter import drafting
 from tests.lm import architectures
 
 STOPS = list(range(2, 30))  # a random model then ends its answers at uneven lengths
@@ -102,12 +104,28 @@ def test_denoising_steps_an_adapter_and_a_generation_configs_constraints_are_hon
     model = stopping(tiny.model())
     plain, denoised = (one_by_one(model, prompts(4), 6, denoising_steps=steps) for steps in (1, 3))
     assert together(model, prompts(4), 6, denoising_steps=3) == denoised != plain
-    adapted = add_adapter(
-        model, LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj", "v_proj"]), []
-    ).eval()
+    adapted = add_adapter(model, LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj", "v_proj"])).eval()
     assert together(adapted, prompts(4), 6) == one_by_one(model, prompts(4), 6) != plain
     model.generation_config.suppress_tokens = [answer[0] for answer in one_by_one(model, prompts(4), 1)]
     assert together(adapted, prompts(4), 6) == one_by_one(model, prompts(4), 6)
+
+
+def test_a_model_of_format_1_answers_with_its_head():
+    model = SCLForCausalLM.from_pretrained(Path(__file__).parents[1] / "stored/format-1/model").eval()
+    inputs = [[token % model.config.vocab_size for token in prompt] for prompt in prompts(4)]
+    assert together(model, inputs, 6, denoising_steps=1) == one_by_one(model, inputs, 6, denoising_steps=1)
+
+
+@pytest.mark.parametrize(("count", "drafted"), [(2, [2]), (12, [1])])
+def test_a_drafter_gets_a_small_batch_or_the_last_sequence_and_changes_no_answer(count, drafted, monkeypatch):
+    model, sizes = SCLForCausalLM.from_backbone(drafting.counting_backbone()).eval(), []
+    model.generation_config.eos_token_id = 31
+    inputs = [[3, 20], *([2 + index, 28] for index in range(count - 1))]
+    expected = one_by_one(model, inputs, 16)
+    model.drafter, generate = drafting.drafter(model.backbone), model.generate
+    monkeypatch.setattr(model, "generate", lambda **given: sizes.append(len(given["input_ids"])) or generate(**given))
+    assert together(model, inputs, 16) == expected
+    assert sizes[-1:] == drafted
 
 
 @pytest.mark.parametrize("steps", [1, 2])

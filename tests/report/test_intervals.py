@@ -25,7 +25,9 @@ def test_right_or_wrong_items_get_bonett_and_prices_interval(pairs):
     count = len(pairs) + 2
     won, lost = ((pairs.count(kind) + 1) / count for kind in [(True, False), (False, True)])
     spread = np.sqrt((won + lost - (won - lost) ** 2) / count)
-    assert paired_difference(*samples(pairs))[1:] == pytest.approx(stats.norm.interval(0.95, won - lost, spread))
+    assert paired_difference(*samples(pairs))[1:] == pytest.approx(
+        np.clip(stats.norm.interval(0.95, won - lost, spread), -1, 1)
+    )
 
 
 @given(st.integers(0, 999), st.integers(2, 40))
@@ -91,3 +93,8 @@ def test_one_item_or_a_value_that_is_not_finite_gives_no_interval():
 
 def test_a_difference_of_shares_stays_within_a_hundred_points():
     assert paired_difference(Sample(np.ones(4)), Sample(np.zeros(4))).high == 1
+
+
+def test_means_over_other_tokens_get_no_interval():
+    values = np.array([1.5, 2.5, 4.0])
+    assert paired_difference(Sample(values, np.array([1, 2, 3])), Sample(values + 1, np.array([2, 2, 3]))) is None

@@ -12,9 +12,10 @@ from scl_hf.data.hashing import hash_values
 from scl_hf.errors import InputError
 from scl_hf.lm.chat import as_text
 from scl_hf.lm.data import Prompt
+from scl_hf.lm.data.examples import Message
 from scl_hf.lm.evaluation.answering import Answerer, Reply
 from scl_hf.lm.evaluation.identity import provenance
-from scl_hf.lm.evaluation.metrics import DESCRIPTIONS, Metrics
+from scl_hf.lm.evaluation.metrics import DESCRIPTIONS, Metrics, with_unmarked_calls
 from scl_hf.report.results import Answer, Metric, Result
 
 
@@ -56,14 +57,13 @@ def score(
         _answer(answerer, metrics, name, index, prompt, *shares[number % ranks][number // ranks])
         for number, (index, prompt) in enumerate(questions)
     ]
-    applying = [metric for metric in metrics.order if any(metric in answer.scores for answer in answers)]
     return Result(
         benchmark=name,
         provenance=provenance(model, answerer.model, answerer.model_hash, answerer.steps, answerer.prompt_format),
         protocol={"summary": _summary(answerer, questions, len(found) - len(questions)), **protocol},
         questions_hash=questions_hash(answerer),
         first_prompt=answerer.tokenizer.decode(prompts[0].input_ids),
-        metrics={metric: _mean(metric, answers) for metric in applying},
+        metrics={metric: _mean(metric, answers) for metric in metrics.ranked([answer.scores for answer in answers])},
         answers=answers,
     )
 
@@ -78,17 +78,24 @@ def _answer(
     likelihood: tuple[float, int],
 ) -> Answer:
     (nll, tokens), turns = likelihood, prompt.messages
+    if reply and not answerer.tokenizer.response_template:  # it may never have been shown how to mark a call
+        reply = reply._replace(message=with_unmarked_calls(reply.message, prompt.tools))
     scores = metrics.score(prompt, reply.message) | {"stopped": float(reply.stopped)} if reply else {}
-    question = "\n\n".join(f"{turn['role']}: " * (len(turns) > 1) + as_text(turn) for turn in turns)
+    question = "\n\n".join(f"{turn['role']}: " * (len(turns) > 1) + _shown(turn) for turn in turns)
     return Answer(
         task=name,
         index=index,
         question=question or answerer.tokenizer.decode(prompt.input_ids),
-        gold=as_text(prompt.reference) if prompt.reference else "",
-        answer=reply and as_text(reply.message),
+        gold=_shown(prompt.reference) if prompt.reference else "",
+        answer=reply and _shown(reply.message),
         scores=scores | ({"nll": nll / tokens} if tokens else {}),
         weights={"nll": tokens},
     )
+
+
+def _shown(message: Message) -> str:
+    """A call must not look like JSON that is only text."""
+    return as_text(message, call_prefix="Call: ")
 
 
 def _mean(metric: str, answers: Sequence[Answer]) -> Metric:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from statistics import median
 from typing import Any
@@ -26,6 +27,7 @@ DESCRIPTIONS = {
 }
 SHORT_ANSWER = 5  # words. Longer answers can be right in many ways, so their exact match says little.
 NUMERIC_SHARE = 0.9  # of the references that end in a number, where numbers are what a test set asks for
+RARE_SHARE = 0.2  # of the answers; a metric that applies to fewer gives no verdict
 
 _NUMBER = re.compile(r"(?:(?<![\w)\]%])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
 _MARKED = re.compile(r"(?<!#)####[ \t]*(?=[-−$€£\d.])|\\boxed\{")
@@ -73,6 +75,17 @@ def _calls(message: Message, *parts: str) -> Counter[Any]:
     return Counter(_frozen([call["function"][part] for part in parts]) for call in message.get("tool_calls") or [])
 
 
+def with_unmarked_calls(answer: Message, tools: Sequence[dict[str, Any]]) -> Message:
+    """Read as a call each JSON object in the text that has the name of an offered tool, and arguments."""
+    names, text, calls = [tool["function"].get("name") for tool in tools], _text(answer), []
+    for opening in re.finditer(r'\{\s*"(?:name|arguments)"', text):
+        with suppress(ValueError, RecursionError):
+            value, _ = json.JSONDecoder().raw_decode(text, opening.start())
+            if value.get("name") in names and isinstance(value.get("arguments"), dict):
+                calls.append({"function": value})
+    return answer | {"tool_calls": calls} if calls and not answer.get("tool_calls") else answer
+
+
 def _same(read: Callable[[Message], Any]) -> Metric:
     return lambda answer, reference: float(read(answer) == read(reference))
 
@@ -94,9 +107,14 @@ class Metrics:
         self._is_long = bool(prose) and median(len(_text(r).split()) for r in prose) > SHORT_ANSWER
         self._is_long |= bool(prose) and median(len(_text(r)) for r in prose) > 10 * SHORT_ANSWER  # no spaces
         self._chrf = CHRF()
-        self.order = list(DESCRIPTIONS)
-        if self._is_long and 2 * len(prose) > len(references) - sum("tool_calls" in r for r in references):
-            self.order.insert(self.order.index("chrf"), self.order.pop(self.order.index("exact_match")))
+
+    def ranked(self, scores: Sequence[dict[str, float]]) -> list[str]:
+        """The metrics that occur in `scores`, the most telling first."""
+        counts, names = Counter(name for each in scores for name in each), list(DESCRIPTIONS)
+        if counts["chrf"] > counts["valid_json"]:
+            names.insert(names.index("chrf"), names.pop(names.index("exact_match")))
+        names.sort(key=lambda name: (name in ("nll", "stopped"), counts[name] < RARE_SHARE * counts["stopped"]))
+        return [name for name in names if counts[name]]
 
     def score(self, prompt: Prompt, answer: Message) -> dict[str, float]:
         reference = prompt.reference

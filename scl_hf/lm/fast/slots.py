@@ -81,9 +81,9 @@ class SlotCache:
     def next_logits(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         """[slots, vocabulary] for the sequences in the first slots, of which only the last tokens are not yet known."""
         last, self._ends = [tokens[-1] for tokens in sequences], [len(tokens) - 1 for tokens in sequences]
-        input_ids = np.concatenate([*(self.tokens[p.slot, p.start : p.end] for p in self._prefills), last])
+        tokens = np.concatenate([*(self.tokens[p.slot, p.start : p.end] for p in self._prefills), last])
         positions = np.concatenate([*(np.arange(p.start, p.end) for p in self._prefills), self._ends])
-        input_ids, position_ids = (torch.tensor(x[None], device=self.model.device) for x in (input_ids, positions))
+        input_ids, position_ids = (torch.tensor(x[None], device=self.model.device) for x in (tokens, positions))
         self._positions, self._slots = position_ids[0, -len(last) :], torch.arange(len(last), device=input_ids.device)
         self._depth, self._masks = 0, dict[tuple[int | None, torch.dtype], Tensor]()
         running = _RUNNING.set(self)

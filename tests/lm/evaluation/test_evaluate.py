@@ -230,6 +230,11 @@ def test_a_result_survives_saving_and_a_newer_or_damaged_one_is_refused(tmp_path
     result = exams.result("model", [1, 0, 1], question="a\u2028b\nc")
     folder = result.save(tmp_path)
     assert Result.load(folder) == result
+    for path in folder.iterdir():  # as format 1 was written
+        text = re.sub(r',\s*"(weights|description|prompt_format)": ({}|"")', "", path.read_text())
+        assert text != path.read_text()
+        path.write_text(text.replace('"format_version": 2', '"format_version": 1'))
+    assert Result.load(folder) == result
     (folder / "answers.jsonl").write_text("")
     with pytest.raises(InputError, match="0 of 3 answers"):
         Result.load(folder)
@@ -278,6 +283,8 @@ def test_two_processes_give_the_results_of_one(evaluate, scl_folder, data_dir, t
     launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
     words = [scl_folder, "--tasks", ",".join([*SOME, "rolling"]), "--denoising_steps=2", "--data_dir", data_dir]
     words += ["--include_path", f"{data_dir}/tasks", "--output_dir", tmp_path / "two"]
+    own = ["--dataset_name", tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(5)), "--max_new_tokens=4"]
+    words += own
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     environment["ACCELERATE_USE_CPU"] = "true"
     tiny.python("-m", "accelerate.commands.launch", *launcher, "-m", "scl_hf", "evaluate", *words, env=environment)
@@ -287,3 +294,8 @@ def test_two_processes_give_the_results_of_one(evaluate, scl_folder, data_dir, t
         assert Result.load(tmp_path / "two" / result.folder_name) == result
     shared = Result.load(tmp_path / "two" / rolling.folder_name)
     assert shared.metrics["bits_per_byte"].value == pytest.approx(rolling.metrics["bits_per_byte"].value, 1e-5)
+    main(["evaluate", scl_folder, *own, "--denoising_steps=2", "--output_dir", str(tmp_path / "one")])
+    (alone,) = results_in(tmp_path / "one")
+    shared = Result.load(tmp_path / "two" / alone.folder_name)
+    assert [answer.answer for answer in shared.answers] == [answer.answer for answer in alone.answers]
+    assert shared.metrics["nll"].value == pytest.approx(alone.metrics["nll"].value, 1e-5)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scl_hf.lm.data import Prompt
-from scl_hf.lm.evaluation.metrics import Metrics, final_number
+from scl_hf.lm.evaluation.metrics import Metrics, final_number, with_unmarked_calls
 
 
 def message(content="", **calls):
@@ -75,3 +75,15 @@ def test_the_references_decide_which_metrics_apply():
     assert scores(story, story, [message("It rains a lot in that town.")]) == {"exact_match": 1, "chrf": 100}
     assert scores(message("zzz"), story)["chrf"] == 0
     assert scores(message("Yes"), message("yes")) == {"exact_match": 0}
+
+
+def test_a_metric_of_a_few_answers_does_not_come_first():
+    text, call = {"exact_match": 1, "nll": 1, "stopped": 1}, {"tool_calls": 1, "nll": 1, "stopped": 1}
+    assert Metrics([]).ranked([text] * 3 + [call])[:3] == ["tool_calls", "exact_match", "nll"]
+    assert Metrics([]).ranked([text] * 9 + [call])[:3] == ["exact_match", "tool_calls", "nll"]
+
+
+def test_bare_json_counts_as_a_call_only_of_an_offered_tool():
+    answer = message('Try {"name": "b", "arguments": {}} or ```{"name": "a", "arguments": {"x": 1}}``` {"name": "a"')
+    read = with_unmarked_calls(answer, [{"function": {"name": "a"}}])
+    assert read["tool_calls"] == message(a={"x": 1})["tool_calls"]

@@ -211,6 +211,21 @@ def test_without_a_test_set_the_held_out_examples_are_answered(run):
     assert [(score.label, score.value) for score in section.comparisons[0].scores] == [("base", 0), ("mine", 2 / 3)]
 
 
+@pytest.mark.slow
+def test_the_base_of_an_adapter_borrows_a_template_whose_tokens_it_lacks(recipe, tmp_path, monkeypatch, asked):
+    monkeypatch.setattr(plots, "draw", lambda *_: [])
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(turns + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}")
+    main(["train", recipe, "--use_peft", "--max_steps=1", "--chat_template_path", str(tmp_path / "chat.jinja")])
+    monkeypatch.chdir(tmp_path)
+    evaluate("out", LEARNED[:2], "--max_new_tokens=2")
+    report = write_report(["out"], Path("report"), 2)
+    assert not report.notes
+    assert "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n" in asked[-1]
+    (nll,) = (comparison for comparison in report.sections[0].comparisons if comparison.metric == "nll")
+    assert [score.sample.weights.tolist() for score in nll.scores] == [[len("Hello!") + 1, len("Yo.") + 1]] * 2
+
+
 def test_a_changed_test_set_is_not_compared(run, asked):
     evaluate(run, LEARNED[:2], "--max_new_tokens=2")
     tiny.write_rows(Path("test.jsonl"), LEARNED[2:])
