@@ -124,7 +124,7 @@ def response_template(tokenizer: Any, info: ChatTemplateInfo) -> Field | None:
     opening, _, rest = (thinking_prompt.rpartition(_header(thinking_prompt))[2] + reasoned).partition(THOUGHT)
     closing = rest.partition(MARK)[0]
     before_text, _, after_text = reply.partition(MARK)
-    fields = {"content": {"close_pattern": rf"\s*{_pattern(after_text)}\s*(?:{stop})"}}
+    fields = {"content": {"close_pattern": r"\s*".join(["", *filter(None, [_pattern(after_text)]), f"(?:{stop})"])}}
     if _THINK_TAG.search(before_text):
         # A thinking block that the answer only closes is no part of the call.
         call = call.removeprefix(before_text)
