@@ -178,7 +178,7 @@ def test_a_key_of_the_language_model_is_refused(recipe):
     with pytest.raises(SystemExit, match="packing is not a recipe key"):
         scl("train", recipe, "--packing")
     with pytest.raises(SystemExit, match="neftune_noise_alpha cannot be used here"):
-        scl("train", recipe, "--neftune_noise_alpha=5")
+        scl("train", recipe, "--neftune_noise_alpha=5", "--dataset_name=data")
 
 
 @pytest.mark.parametrize("task", ["nbody", "tcssl"])
