@@ -13,7 +13,7 @@ class ExtendedArguments(TrainingArguments):
     def _VALID_DICT_FIELDS(self) -> list[str]:
         """The keys whose text is read as JSON: Trainer's, and those of a subclass that take a dictionary."""
         own = [field for field in fields(self) if field.name not in TrainingArguments.__dataclass_fields__]
-        mappings = [field.name for field in own if dict in map(get_origin, get_args(field.type))]
+        mappings = [field.name for field in own if any(get_origin(x) is dict for x in get_args(field.type))]
         return [*TrainingArguments._VALID_DICT_FIELDS, *mappings]
 
     def _validate_args(self) -> None:

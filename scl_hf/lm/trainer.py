@@ -55,8 +55,8 @@ class SCLTrainer(ConsistencyTrainer):
         if keys or quantization_config is not None:
             args = _with_keys(args, keys, model, quantization_config)
         column = getattr(args, "dataset_text_field", None) or "text"
-        data = (_formatted(dataset, formatting_func, column) for dataset in (train_dataset, eval_dataset))
-        super().__init__(model, args, data_collator, *data, processing_class, **kwargs)
+        train, held_out = (_formatted(dataset, formatting_func, column) for dataset in (train_dataset, eval_dataset))
+        super().__init__(model, args, data_collator, train, held_out, processing_class, **kwargs)
         self.formatting_func = formatting_func
         if self.is_fsdp_enabled and isinstance(self.model, CausalLMAdapter):
             self.model.prepare_for_fsdp(self.accelerator.state.fsdp_plugin)
