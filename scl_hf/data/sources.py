@@ -143,7 +143,7 @@ class PythonSource(Source):
 
         if isinstance(self.items, IterableDataset):
             # Plain iteration inside a DataLoader worker would see only that worker's shards.
-            return (row for batch in self.items.iter(BATCH_ROWS) for row in transposed(batch))
+            return (row for batch in self.items.iter(BATCH_ROWS) for row in transposed(batch, self.items.features))
         if hasattr(self.items, "__iter__"):
             return iter(self.items)
         return (self.items[index] for index in range(len(self.items)))

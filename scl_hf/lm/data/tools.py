@@ -49,14 +49,29 @@ def _member(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
 
 
+def _is_nullable(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    choices = [choice for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for choice in schema[key]]
+    by_type = schema.get("nullable") is True or "null" in str(schema.get("type")).lower()
+    return (
+        by_type or (isinstance(schema.get("enum"), list) and None in schema["enum"]) or any(map(_is_nullable, choices))
+    )
+
+
 def _declared(value: Any, schema: Any) -> Any:
-    """A table also gives each call the arguments of all the others. A null stays only where the tool declares it."""
+    """A table also gives each call the arguments of all the others. A null stays only where the tool declares it.
+
+    An optional argument that a call left out is a null too, and must not be learned as one that its type forbids.
+    """
     if isinstance(value, list):
         return [_declared(item, _member(schema, "items")) for item in value]
     if not isinstance(value, dict):
         return value
     schemas = {key: _member(_member(schema, "properties"), key) for key in value}
-    return {k: _declared(item, schemas[k]) for k, item in value.items() if item is not None or schemas[k] is not None}
+    required = _member(schema, "required")
+    meant = [key for key in value if _is_nullable(schemas[key]) or (isinstance(required, list) and key in required)]
+    return {key: _declared(item, schemas[key]) for key, item in value.items() if item is not None or key in meant}
 
 
 def _read_arguments(value: Any, name: str, tools: list[Tool]) -> dict[str, Any]:

@@ -92,6 +92,28 @@ def test_nulls_that_a_table_added_are_not_learned_but_a_declared_one_is(tokenize
     assert all(json.dumps(tool) in text for tool, text in zip(tools, seen(dataset, tokenizer), strict=True))
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "dataset", "stream"])
+def test_a_null_is_learned_from_any_table_only_if_its_parameter_allows_it(tokenizer, tmp_path, kind):
+    tool = function("add", "Adds.", x="integer", unit="string", note="string")
+    tool["function"]["parameters"]["properties"]["unit"]["nullable"] = True
+    calls = [calling({"x": 1, "unit": None}), calling({"x": 2, "unit": "m", "note": "n"})]
+    table = datasets.Dataset.from_list([{"messages": [user("Q"), call], "tools": [tool]} for call in calls])
+    table.to_json(tmp_path / "a.jsonl")
+    table.to_parquet(tmp_path / "a.parquet")
+    given = {"dataset": table, "stream": table.to_iterable_dataset()}
+    source = given[kind] if kind in given else from_file(tmp_path / f"a.{kind}")
+    assert learned(list(prepared(source, tokenizer)), tokenizer) == [
+        f"<tool_call>{json.dumps(call['tool_calls'][0]['function'])}</tool_call></s>" for call in calls
+    ]
+
+
+def test_nulls_in_a_column_of_json_text_are_the_users(tokenizer):
+    result = {"role": "tool", "content": {"sum": None}}
+    row = {"messages": [user("Q"), calling({"x": 1}), result, assistant("A")]}
+    table = datasets.Dataset.from_list([row], datasets.Features({"messages": datasets.List(datasets.Json())}))
+    assert '{"sum": null}' in seen(prepared(table, tokenizer), tokenizer)[0]
+
+
 def test_arguments_that_were_encoded_twice_are_refused_with_that_cause(tokenizer):
     with pytest.raises(InputError, match="turn 2: the argument list of add is encoded as JSON twice"):
         prepared([{"messages": [user("Q"), calling(json.dumps(json.dumps({"x": 1})))]}], tokenizer)
