@@ -67,7 +67,7 @@ class PromptEncoder:
         return self.encoder.encode([text])[0]
 
     def read(self, row: Row | dict[str, Any]) -> list[Prompt]:
-        """A prompt for each answer that training would learn, and one more if the example ends unanswered.
+        """A prompt for each answer that training would learn, and one more if the example does not end with one.
 
         An example that is marked as bad gives its prompt alone. Given a `Row`, an error names its place.
         """
@@ -120,7 +120,7 @@ class PromptEncoder:
                 message["content"] = self.renderer.trim(message["content"])
         answers = [index for index in chat.answers if index and says_something(messages[index])]
         is_answered = bool(messages) and messages[-1]["role"] == "assistant"
-        last = [] if answers and is_answered else [len(messages) - is_answered]
+        last = [] if len(messages) - 1 in answers else [len(messages) - is_answered]
         for index in answers + last:
             prompt = Prompt(self.encode(replace(chat, messages=messages[:index])), messages[:index], chat.tools)
             if index in answers:

@@ -32,6 +32,15 @@ def test_an_example_with_no_good_answer_is_a_prompt_alone(tokenizer):
         assert (prompt.input_ids, prompt.messages, prompt.reference) == (expected, [user("Q")], None)
 
 
+def test_the_last_question_is_asked_although_only_an_earlier_one_has_a_good_answer(tokenizer):
+    prepared([chat("Q", "A")], tokenizer)
+    turns = [user("P"), assistant("B"), user("Q")]
+    flagged = {"messages": [*turns, assistant("A", weight=0)]}
+    for row in ({"instruction": "Q", "history": [["P", "B"]]}, chat("P", "B", "Q", ""), flagged):
+        earlier, last = PromptEncoder(tokenizer).read(row)
+        assert (earlier.reference, last.messages, last.reference) == (assistant("B"), turns, None)
+
+
 def test_a_model_that_we_did_not_save_sees_the_tools_and_has_its_calls_parsed(tokenizer):
     prepared([OPENAI], tokenizer, chat_template_path=trl_template("smollm2"))
     base = reading.byte_pair_tokenizer()
