@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,5 +44,6 @@ def _show_messages() -> None:
     logger = logging.getLogger("scl_hf")
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO if os.environ.get("LOCAL_RANK", "0") == "0" else logging.ERROR)
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit", module="PIL")  # we shrink or refuse such images
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
