@@ -1,7 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
+from accelerate import FullyShardedDataParallelPlugin
 from peft import AutoPeftModelForCausalLM, LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, pipeline
@@ -49,6 +52,19 @@ def test_an_adapter_reloads_with_its_logits_head_and_settings(saved, tmp_path):
     assert loaded.config.hint_dropout == 0.25
     loaded.save_pretrained(tmp_path / "again")
     assert torch.equal(tiny.logits(SCLForCausalLM.from_pretrained(tmp_path / "again")), tiny.logits(loaded))
+
+
+def test_sharded_checkpoints_are_refused_only_where_they_would_lose_the_head(backbone_folder, tmp_path):
+    shipped = yaml.safe_load((Path(__file__).parents[2] / "accelerate_configs/fsdp2.yaml").read_text())["fsdp_config"]
+    whole, sharded = (
+        FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind)
+        for kind in (shipped["fsdp_state_dict_type"], "SHARDED_STATE_DICT")
+    )
+    trainer(backbone_folder, tmp_path, LoraConfig(), objective="supervised").model.prepare_for_fsdp(sharded)
+    model = trainer(backbone_folder, tmp_path, LoraConfig()).model
+    model.prepare_for_fsdp(whole)
+    with pytest.raises(InputError, match="would lack the head"):
+        model.prepare_for_fsdp(sharded)
 
 
 def test_an_adapter_runs_in_the_pipeline(saved, tmp_path):
