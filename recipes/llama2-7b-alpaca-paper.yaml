@@ -8,7 +8,7 @@ label_passes: 2
 start_from_noise: true
 denoising_steps: 5
 
-# The paper gives no optimiser settings. These are Stanford Alpaca's: 128 rows a step on 8 GPUs.
+# The paper gives no optimiser settings. These are Stanford Alpaca's: 128 examples a step on 8 GPUs.
 num_train_epochs: 3
 per_device_train_batch_size: 16
 learning_rate: 2.0e-5

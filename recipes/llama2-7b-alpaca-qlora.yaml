@@ -11,7 +11,7 @@ lora_target_modules: all-linear
 load_in_4bit: true
 use_bnb_nested_quant: true
 
-# Stanford Alpaca's optimiser settings (128 rows a step on 8 GPUs), with ten times its learning rate for LoRA.
+# Stanford Alpaca's optimiser settings (128 examples a step on 8 GPUs), with ten times its learning rate for LoRA.
 num_train_epochs: 3
 per_device_train_batch_size: 16
 learning_rate: 2.0e-4

@@ -3,7 +3,7 @@ model_name_or_path: meta-llama/Llama-2-7b-hf
 dataset_name: yahma/alpaca-cleaned
 max_length: 512
 
-# The paper gives no optimiser settings. These are Stanford Alpaca's: 128 rows a step on 8 GPUs.
+# The paper gives no optimiser settings. These are Stanford Alpaca's: 128 examples a step on 8 GPUs.
 num_train_epochs: 3
 per_device_train_batch_size: 16
 learning_rate: 2.0e-5

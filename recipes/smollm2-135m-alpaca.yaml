@@ -1,4 +1,4 @@
-# SmolLM2-135M on Alpaca-style rows, small enough for a laptop. Pass --dataset_name for your own file.
+# SmolLM2-135M on Alpaca-style examples, small enough for a laptop. Pass --dataset_name for your own file.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: yahma/alpaca-cleaned
 max_train_samples: 400

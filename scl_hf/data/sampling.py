@@ -65,6 +65,6 @@ def hold_out(rows: Rows, size: float | None, seed: int) -> tuple[Rows, Table | N
     if not held.any():
         return rows, None
     if isinstance(rows, Stream):
-        evaluation = Table([Part(PythonSource("the held-out rows", list(compress(rows, held))))])
+        evaluation = Table([Part(PythonSource("the held-out examples", list(compress(rows, held))))])
         return replace(rows, held_out=frozenset(hashes[held].tolist())), evaluation
     return rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))

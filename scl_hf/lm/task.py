@@ -111,7 +111,7 @@ class CausalLMTask(Task):
         if processor is not None:
             return tokenize(dataset, processor, args, name=split, pack=args.packing and split == "train")
         if not {"input_ids", "labels"} <= next(iter(dataset)).keys():
-            raise InputError("These rows need a tokenizer. Pass one as processing_class, or give input_ids and labels.")
+            raise InputError("Raw examples need a tokenizer. Pass processing_class, or give input_ids and labels.")
         return dataset
 
     def collator(self, processor: Any) -> Collator:

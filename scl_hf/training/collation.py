@@ -46,7 +46,7 @@ class Batch(Sequence[Any]):
 
 @dataclass
 class KeyedCollator:
-    """Adds `noise_keys`, one a row, that depend on the example alone. The trainer folds in the seed and the step."""
+    """Adds `noise_keys`, one a sequence, that depend on the example alone. The trainer folds in the seed and step."""
 
     collate: Callable[[Any], Any]
     layout: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
@@ -55,5 +55,5 @@ class KeyedCollator:
         batch = dict(self.collate(examples))
         batch |= self.layout(batch) if self.layout else {}
         keys = examples.noise_keys if isinstance(examples, Batch) else torch.tensor(list(map(content_key, examples)))
-        joined = "labels" in batch and len(batch["labels"]) == 1  # a collator may lay all examples in one row
+        joined = "labels" in batch and len(batch["labels"]) == 1  # a collator may lay all examples in one sequence
         return batch | {"noise_keys": keys.sum(0, keepdim=True) if joined else keys}

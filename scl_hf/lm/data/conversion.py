@@ -1,4 +1,4 @@
-"""From a batch of rows to token sequences, with an account of every example."""
+"""From a batch of raw examples to token sequences, with an account of each."""
 
 from collections.abc import Iterator
 from typing import Any

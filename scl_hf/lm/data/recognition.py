@@ -1,4 +1,4 @@
-"""Recognising each row's dataset format from its columns."""
+"""Recognising each example's dataset format from its columns."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -31,14 +31,14 @@ def located(row: Row) -> Iterator[None]:
 
 class Reading(NamedTuple):
     format: DatasetFormat
-    # The row under standard column names.
+    # The example under standard column names.
     values: Values
     example: Example
     is_bad: bool
 
 
 class Recognizer:
-    """Looks at each row by itself, so that one file or mixture may hold several formats."""
+    """Looks at each example by itself, so that one file or mixture may hold several formats."""
 
     def __init__(self, options: TextOptions) -> None:
         self.options = options
@@ -118,7 +118,7 @@ def _unrecognized(row: Values) -> str:
             if {"role", "from"} & value[0].keys():
                 return f"{start} If {column!r} is the chat, set dataset_columns: {{messages: {column}}}."
             return (
-                f"{start} {column!r} holds rows of its own ({', '.join(list(value[0])[:12])}). "
+                f"{start} {column!r} holds examples of its own ({', '.join(list(value[0])[:12])}). "
                 "Write one row for each of them, with those keys at the top level."
             )
     present = set(map(fold_name, row))

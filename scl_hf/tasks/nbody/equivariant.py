@@ -20,6 +20,7 @@ from scl_hf.tasks.nbody.particles import Particles
 NOTES = 4  # invariants that each pair leaves for the hint's gain
 SOFTENING = 0.03  # keeps lengths and their gradients finite where a vector is zero
 TIME_WIDTH = 8
+VARIANCE_HEAD = "doubt"  # its name in stored weights, adapters and checkpoints
 
 
 class Pairs(NamedTuple):
@@ -83,7 +84,11 @@ class Equivariant(nn.Module):
         self.config = config
         self.layers = nn.ModuleList([Step(config.hidden_size, 1 / config.num_layers)])
         self.mass = mlp(1, 8, 1)
-        self.doubt = mlp(NOTES + TIME_WIDTH + 1, config.hidden_size, 1)
+        self.add_module(VARIANCE_HEAD, mlp(NOTES + TIME_WIDTH + 1, config.hidden_size, 1))
+
+    @property
+    def variance_head(self) -> nn.Module:
+        return self.get_submodule(VARIANCE_HEAD)
 
     def encode(self, particles: Particles) -> Rollout:
         x, v, charges, mask = (values.transpose(0, -1).contiguous() for values in particles)
@@ -109,5 +114,5 @@ class Equivariant(nn.Module):
         surprise = (hint.value - alpha_bar.sqrt() * positions) * (hint.t < T)[:, None, None]
         size = (surprise.square().sum(-1, keepdim=True) / (1 - alpha_bar)).log1p()
         time = time_embedding(hint.t, TIME_WIDTH)[:, None].expand(-1, positions.shape[1], -1)
-        variance: Tensor = (self.doubt(torch.cat([notes, time, size], dim=-1).to(notes.dtype)) - 4).sigmoid()
+        variance: Tensor = (self.variance_head(torch.cat([notes, time, size], dim=-1).to(notes.dtype)) - 4).sigmoid()
         return positions + alpha_bar.sqrt() * variance / (alpha_bar * variance + 1 - alpha_bar) * surprise

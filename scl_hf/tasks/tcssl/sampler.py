@@ -71,11 +71,11 @@ class TimeConsistencySampler(Sampler[tuple[int, int]]):
     def __iter__(self) -> Iterator[tuple[int, int]]:
         random = np.random.default_rng([self.args.seed, self.round])
 
-        def passes(indices: np.ndarray, count: int) -> np.ndarray:
+        def shuffled_repeats(indices: np.ndarray, count: int) -> np.ndarray:
             return random.permuted(np.tile(indices, (-(-count // len(indices)), 1)), axis=1).ravel()[:count]
 
-        indices = passes(np.arange(self.labelled), self.size)
+        indices = shuffled_repeats(np.arange(self.labelled), self.size)
         if len(self.selected):
-            chosen = passes(self.labelled + self.selected.numpy(), self.size // 2)
+            chosen = shuffled_repeats(self.labelled + self.selected.numpy(), self.size // 2)
             indices = np.stack([indices[: self.size // 2], chosen], axis=1).ravel()
         return zip(indices.tolist(), random.integers(2**62, size=self.size).tolist(), strict=True)

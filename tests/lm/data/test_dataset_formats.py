@@ -121,7 +121,7 @@ def test_arrow_nulls_do_not_enter_tool_calls(tokenizer, tmp_path):
         ({"question": "Q", "answer": "A"}, "'question', 'answer'.*dataset_columns"),
         ({"instruction": "Q", "text": "A"}, "match no known format"),
         ({"dialog": [user("Q")]}, "dataset_columns: {messages: dialog}"),
-        ({"instruction": "Q", "instances": [{"output": "A"}]}, "'instances' holds rows of its own"),
+        ({"instruction": "Q", "instances": [{"output": "A"}]}, "'instances' holds examples of its own"),
         ({"instruction": "Q", "output": "A", "Output": "B"}, "differ only in case"),
         ({"instruction": "Q", "output": ["A", "B"]}, "output is a list, not text"),
         ({"instruction": "Q", "output": "A", "history": ["P"]}, "pairs"),
