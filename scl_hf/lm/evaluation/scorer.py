@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from scl_hf.compat.hub_files import find_file
 from scl_hf.data import Row
 from scl_hf.data.locations import listed
+from scl_hf.data.split_names import split_of
 from scl_hf.drafter import FOLDER
 from scl_hf.errors import InputError
 from scl_hf.lm.data import TextOptions
@@ -90,10 +91,11 @@ class LanguageModelScorer(Scorer):
 
     def score_again(self, model: Run, run: Run, result: Result) -> Result:
         options = parse_options(DatasetOptions, given_at(result.protocol["settings"], f"A result of {run.label}"))
-        answerer = _answerer(model, run, options, *_read(str(model.model), options))
+        examples, text = _read(str(model.model), options)
+        answerer = _answerer(model, run, options, examples, text)
         if questions_hash(answerer) != result.questions_hash:
             raise InputError(f"{options.dataset_name} has changed. Run `scl evaluate` on {run.label} again.")
-        if _has_trained_on(str(model.model), options):
+        if _has_trained_on(str(model.model), options, examples):
             model.notes.append(f"It trained on {result.benchmark}, so its scores there are too good.")
         return score(answerer, str(model.model), result.benchmark, _cache_dir(run), result.protocol)
 
@@ -134,16 +136,19 @@ def _score_test_set(
     result = score(
         answerer, name, label, output_dir / "cache", protocol, processes.process_index, processes.num_processes
     )
-    if _has_trained_on(name, options):
-        summary = f"{result.protocol['summary']} The model trained on this file, so its scores are too good."
+    if _has_trained_on(name, options, examples):
+        summary = f"{result.protocol['summary']} The model trained on this data, so its scores are too good."
         return replace(result, protocol=result.protocol | {"summary": summary})
     return result
 
 
-def _has_trained_on(model: str, options: DatasetOptions) -> bool:
-    trained = listed(stored_keys(model).get("dataset_name", (None,))[0])
-    tested = Path(str(options.dataset_name)).expanduser()
-    return tested.is_file() and tested.resolve() in {Path(str(name)).expanduser().resolve() for name in trained}
+def _has_trained_on(model: str, options: DatasetOptions, examples: Sequence[Row]) -> bool:
+    """Whether they come from a file that its recipe names, or from the training split of the very folder."""
+    names = listed(stored_keys(model).get("dataset_name", (None,))[0])
+    trained = {Path(str(name)).expanduser().resolve() for name in names}
+    tested, files = Path(str(options.dataset_name)).expanduser(), {Path(row.source) for row in examples}
+    inside = [file.relative_to(tested) for file in files if tested in file.parents and tested.resolve() in trained]
+    return "train" in map(split_of, inside) or any(file.resolve() in trained for file in files)
 
 
 def _shown(result: Result) -> str:

@@ -179,7 +179,16 @@ def test_plain_text_gets_an_nll_over_all_its_tokens_however_long(run, asked):
 
 def test_scores_on_the_training_file_are_marked(run, trained, capsys):
     main(["evaluate", run, "--dataset_name", str(trained.with_name("dataset_name.jsonl"))])
-    assert "The model trained on this file" in capsys.readouterr().out
+    assert "The model trained on this data" in capsys.readouterr().out
+
+
+def test_scores_on_the_training_folder_are_marked_unless_it_has_a_test_split(run, capsys):
+    Path("data").mkdir()
+    Path(run, "recipe.yaml").write_text("dataset_name: data")
+    for name, is_marked in (("chats.jsonl", True), ("test.jsonl", False)):
+        tiny.write_rows(Path("data", name), LEARNED[:1])
+        main(["evaluate", run, "--dataset_name", "data"])
+        assert ("The model trained on this data" in capsys.readouterr().out) == is_marked
 
 
 def test_one_run_is_compared_with_its_base_on_the_same_prompts_and_only_once(run, asked, capsys):
