@@ -17,6 +17,7 @@ from scl_hf.errors import InputError, explaining_failed_writes
 FORMAT_VERSION = 2
 RUN_RECORD = "_run.json"
 PREDICTIONS_RECORD = ".scl-predictions.json"
+IN_MODEL = "_evaluation"  # where scores and cached answers go in a model's folder
 _BLOCKS, _BLOCK_SIZE = 256, 1 << 18
 
 
@@ -216,8 +217,9 @@ def without_outputs(root: Path, files: Iterable[Path]) -> list[Path]:
         if (folder / name).exists()
     ]
     ours = {record.path / name for record in records for name in (record.name, *record.files)}
-    drafts = {record.draft for record in records}
-    return [file for file in files if file not in ours and (runs | drafts).isdisjoint(file.parents)]
+    skipped = runs | {record.draft for record in records}
+    skipped |= {record.path / IN_MODEL for record in records if record.name == RUN_RECORD}
+    return [file for file in files if file not in ours and skipped.isdisjoint(file.parents)]
 
 
 def _holds_model(folder: Path) -> bool:

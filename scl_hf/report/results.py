@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from scl_hf.data.hashing import hash_file, hash_values
+from scl_hf.data.record import IN_MODEL
 from scl_hf.errors import InputError
 from scl_hf.report.intervals import Sample
 
 FORMAT_VERSION = 2  # only adds fields, whose defaults suit format 1
-IN_MODEL = "_evaluation"  # Trainer does not upload names that start with an underscore
 SUMMARY, ANSWERS = "results.json", "answers.jsonl"
 
 

@@ -10,9 +10,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import yaml
 
+from scl_hf.data.record import IN_MODEL
 from scl_hf.errors import EXPECTED, InputError
 from scl_hf.report.held_out import HeldOut
-from scl_hf.report.results import IN_MODEL, Result, default_output_dir, results_in, weight_files_hash
+from scl_hf.report.results import Result, default_output_dir, results_in, weight_files_hash
 from scl_hf.training.checkpoints import last_whole_checkpoint
 from scl_hf.training.output_folder import RECIPE
 from scl_hf.training.paths import without_home

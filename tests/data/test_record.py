@@ -93,6 +93,7 @@ def test_a_record_that_we_cannot_trust_is_refused(tmp_path, stored, message):
 def test_our_outputs_are_not_data(tmp_path):
     data = {"train.jsonl": b"", "more/a.jsonl": b"", "test/a.png": b""}
     fill(tmp_path, data | {"run/log.json": b"", "export/config.json": b"", "export/model.safetensors": b""})
+    fill(tmp_path, {"_evaluation/scores/answers.jsonl": b""})
     write(tmp_path / "run", OLD)
     write(tmp_path, NEW)
     with predictions_in(tmp_path / "test") as outputs:
