@@ -11,6 +11,8 @@ SPARE = 128  # columns
 class BufferedLayer(DynamicLayer):
     """`keys` and `values` are views of larger buffers. The stock layer copies the whole past at every step."""
 
+    keys: Tensor
+    values: Tensor
     buffers: tuple[Tensor, ...] = ()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """A drafter's shape, and the stock DFlash config that describes its body."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import MuseGlimmerAssistantConfig, PreTrainedConfig
@@ -25,7 +26,7 @@ class DrafterConfig(SCLModelConfig):
 
     vocab_size: int = 0
     hidden_size: int = 0
-    target_layer_ids: list[int] | None = None
+    target_layer_ids: Sequence[int] = ()
     block_size: int = 8
     mask_token_id: int = 0
     draft_vocab_size: int = 0
@@ -65,7 +66,7 @@ class DrafterConfig(SCLModelConfig):
             sliding_window=self.sliding_window,
             block_size=self.block_size,
             mask_token_id=self.mask_token_id,
-            target_layer_ids=self.target_layer_ids,
+            target_layer_ids=list(self.target_layer_ids),
             bos_token_id=None,
             eos_token_id=None,
             pad_token_id=None,

@@ -38,7 +38,7 @@ class DrafterHead(nn.Module):
         hidden, width = config.hidden_size, config.head_width
         self.register_buffer("vocabulary", torch.arange(config.draft_vocab_size))
         self.register_buffer("unembedding", torch.zeros(config.draft_vocab_size, hidden))  # those rows of `lm_head`
-        self.register_buffer("tap_scale", torch.ones(len(config.target_layer_ids or ()) * hidden))
+        self.register_buffer("tap_scale", torch.ones(len(config.target_layer_ids) * hidden))
 
         self.context_proj = nn.Linear(hidden, width + HEAD_DIM, bias=False)
         self.slot_proj = nn.Linear(hidden, width, bias=False)

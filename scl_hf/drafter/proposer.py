@@ -49,8 +49,8 @@ def propose(
             trees, hints[..., 0].tolist(), tokens.tolist(), chances.int().view(torch.float32).tolist(), strict=True
         )
         for tree, *row in rows:
-            for hint, *prediction in zip(*row, strict=True):
-                tree.add(hint, prediction)
+            for hint, best, likelihoods in zip(*row, strict=True):
+                tree.add(hint, (best, likelihoods))
     return [tree.likeliest(count) for tree in trees]
 
 

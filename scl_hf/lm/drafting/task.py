@@ -97,7 +97,7 @@ def _speeds(trainer: DrafterTrainer) -> tuple[float, float]:
     model, tokens, seconds = trainer.language_model, [0, 0], [0.0, 0.0]
     for number, answer in enumerate(trainer.eval_dataset):
         prompt = torch.tensor([answer["input_ids"][: answer_start(answer)]], device=model.device)
-        settings = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "denoising_steps": 1}
+        settings: dict[str, Any] = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "denoising_steps": 1}
         settings["max_new_tokens"] = min(answer_length(answer), TIMED_TOKENS)
         if not number:  # the first call finds out what a pass costs
             model.generate(prompt, **settings, drafter=trainer.model)

@@ -93,7 +93,7 @@ class DrafterTrainer(BlockTrainer):
             raise InputError("DrafterTrainer needs DrafterTrainingArguments and a train_dataset.")
         if data_collator is not None or peft_config is not None:
             raise InputError("A drafter is trained whole, with its own collator. Remove use_peft and data_collator.")
-        name = model if isinstance(model, str | os.PathLike) else model.name_or_path
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else model.name_or_path
         self.language_model = model = _opened(model, args)
         if reason := obstacle_in_model(model.backbone):
             raise InputError(f"This model cannot use a drafter: {reason}.")
