@@ -12,14 +12,17 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from scl_hf.data import as_rows
+from scl_hf.data.columns import fold_name
 from scl_hf.errors import InputError
 from scl_hf.lm.adapters import CausalLMAdapter
 from scl_hf.lm.arguments import SCLTrainingArguments
 from scl_hf.lm.data import Collator
+from scl_hf.lm.data.flags import FLAG_COLUMNS
 from scl_hf.lm.fast.packing import PackedBatch
 from scl_hf.training.base import converted_arguments
 from scl_hf.training.trainer import ConsistencyTrainer
 
+_MARKS = FLAG_COLUMNS.keys() - {"chosen", "rejected"}  # those two may hold answers
 _TRAINER_KEYWORDS = {*inspect.signature(Trainer).parameters, *inspect.signature(ConsistencyTrainer).parameters}
 
 
@@ -103,7 +106,10 @@ class _FormattedStream:
                     f"{row.place}: formatting_func gave a {type(result).__name__}. It gets one example at a time, and "
                     "must return its text or a list of chat messages."
                 )
-            yield {"messages" if is_chat else self.column: result}
+            # The result replaces the example's content, but not the marks that say whether to learn it.
+            kept = _MARKS | ({"tools", "chat_template_kwargs"} if is_chat else set())
+            others = {name: value for name, value in row.values.items() if fold_name(name) in kept}
+            yield others | {"messages" if is_chat else self.column: result}
 
 
 def _formatted(dataset: Any, function: Callable[[Any], Any] | None, column: str) -> Any:

@@ -60,6 +60,13 @@ def test_formatting_func_gives_the_text_of_training_and_of_evaluation(kind, back
     assert trainer.evaluate()["eval_loss"] == trainer.evaluate(PAIRS)["eval_loss"] == pytest.approx(expected)
 
 
+def test_an_example_that_is_marked_bad_stays_out_under_formatting_func(backbone_folder, tmp_path):
+    marked = [pair | {"label": number < 3} for number, pair in enumerate(PAIRS)]
+    trainer = SCLTrainer(backbone_folder, tiny.arguments(tmp_path), None, marked, formatting_func=as_text)
+    texts = [trainer.processing_class.decode(x["input_ids"], skip_special_tokens=True) for x in trainer.train_dataset]
+    assert texts == list(map(as_text, PAIRS[:3]))
+
+
 def test_a_formatting_func_for_whole_batches_is_refused(backbone_folder, tmp_path):
     with pytest.raises(InputError, match="one example at a time"):
         SCLTrainer(backbone_folder, tiny.arguments(tmp_path), None, PAIRS, formatting_func=lambda rows: ["a", "b"])

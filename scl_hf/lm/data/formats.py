@@ -135,6 +135,13 @@ def _extend_template(tokenizer: Any, options: TextOptions, found: Survey) -> Non
         tokenizer.chat_template = template
 
 
+def think_alike(tokenizer: Any, other: Any) -> None:
+    """Have `tokenizer` think by default only if `other` does, where both of their templates can switch that."""
+    ours, theirs = _info(tokenizer), _info(other)
+    if ours.thinking_switch and theirs.thinking_switch and ours.thinks_by_default != theirs.thinks_by_default:
+        tokenizer.chat_template = with_default(ours.template, ours.thinking_switch, theirs.thinks_by_default)
+
+
 def _stop_ids(tokenizer: Any) -> list[int]:
     from tokenizers import AddedToken
 

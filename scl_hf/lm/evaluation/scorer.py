@@ -19,6 +19,7 @@ from scl_hf.data.split_names import split_of
 from scl_hf.drafter import FOLDER
 from scl_hf.errors import InputError
 from scl_hf.lm.data import TextOptions
+from scl_hf.lm.data.formats import think_alike
 from scl_hf.lm.evaluation.answering import Answerer, read_examples
 from scl_hf.lm.evaluation.dataset_scoring import questions_hash, score
 from scl_hf.lm.evaluation.options import COLUMN_KEYS, DatasetOptions, EvaluationOptions
@@ -166,9 +167,12 @@ def _answerer(model: Run, run: Run, options: DatasetOptions, examples: Sequence[
         name = snapshot_download(name, revision=str(model.revision), allow_patterns=_MODEL_FILES)
     network, tokenizer = load_for_inference(name, options.dtype_on(device), device)
     template = None
-    if run.model and not tokenizer.chat_template:
-        theirs = AutoTokenizer.from_pretrained(run.model, trust_remote_code=False).chat_template
-        template = (run.label, theirs) if theirs else None
+    if run.model and run.model != model.model:
+        theirs = AutoTokenizer.from_pretrained(run.model, trust_remote_code=False)
+        if tokenizer.chat_template and theirs.chat_template:
+            think_alike(tokenizer, theirs)
+        elif theirs.chat_template:
+            template = run.label, theirs.chat_template
     return Answerer(network, tokenizer, options, examples, text, template)
 
 

@@ -1,8 +1,13 @@
+import copy
+from functools import partial
+from pathlib import Path
+
 import pytest
 from transformers import AutoTokenizer
 
 from scl_hf.errors import InputError
 from scl_hf.lm.data import TextOptions, choose_format, encode_prompt
+from scl_hf.lm.data.formats import think_alike
 from tests.lm.data import reading
 from tests.lm.data.reading import assistant, chat, learned, prepared, seen, trl_template, user
 
@@ -167,3 +172,13 @@ def test_a_templates_own_refusal_names_the_row(tokenizer):
     rows = [{"messages": [user("P"), user("Q"), assistant("A")]}]
     with pytest.raises(InputError, match=r"row 1: .*roles must alternate"):
         prepared(rows, tokenizer, chat_template_path=trl_template("gemma"))
+
+
+def test_a_base_model_is_compared_without_thinking_if_the_run_has_none(tokenizer):
+    base = copy.deepcopy(tokenizer)
+    choose_format(tokenizer, [chat("Q", "A")], TextOptions(chat_template_path=trl_template("qwen3")))
+    base.chat_template = Path(trl_template("qwen3")).read_text()
+    render = partial(base.apply_chat_template, [user("Q")], add_generation_prompt=True, tokenize=False)
+    thinking, plain = render(), render(enable_thinking=False)
+    think_alike(base, tokenizer)
+    assert render() == plain != thinking
