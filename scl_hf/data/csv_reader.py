@@ -64,6 +64,11 @@ def parse_table(
         is_empty = not "".join(cells).strip() or (cells == ["```"] and width > 1)  # or the end of a code fence
         if is_empty or [cell.strip().lstrip("\ufeff") for cell in cells] == names:
             continue
+        if wanted and not header.found and width == 1 < len(cells):
+            raise InputError(
+                f"{path}: no row has the columns that are read here, such as {', '.join(wanted[0])}. Rename the "
+                "header's or, for text, give your names in dataset_columns."
+            )
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
                 f"{path}, row {number}: the header ({str(names[:width])[1:-1]:.80}) has {width} cells and this row "

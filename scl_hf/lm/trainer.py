@@ -22,6 +22,7 @@ from scl_hf.lm.fast.packing import PackedBatch
 from scl_hf.training.base import converted_arguments
 from scl_hf.training.trainer import ConsistencyTrainer
 
+_ONE_EXAMPLE = "It gets one example at a time, and must return its text or a list of chat messages."
 _MARKS = FLAG_COLUMNS.keys() - {"chosen", "rejected"}  # those two may hold answers
 _TRAINER_KEYWORDS = {*inspect.signature(Trainer).parameters, *inspect.signature(ConsistencyTrainer).parameters}
 
@@ -99,13 +100,13 @@ class _FormattedStream:
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
         for row in as_rows(self.dataset):
-            result = self.function(row.values)
+            try:
+                result = self.function(row.values)
+            except (IndexError, KeyError) as error:
+                raise InputError(f"{row.place}: formatting_func failed with {error!r}. {_ONE_EXAMPLE}") from error
             is_chat = isinstance(result, list) and all(isinstance(turn, Mapping) for turn in result)
             if not (is_chat or isinstance(result, str)):
-                raise InputError(
-                    f"{row.place}: formatting_func gave a {type(result).__name__}. It gets one example at a time, and "
-                    "must return its text or a list of chat messages."
-                )
+                raise InputError(f"{row.place}: formatting_func gave a {type(result).__name__}. {_ONE_EXAMPLE}")
             # The result replaces the example's content, but not the marks that say whether to learn it.
             kept = _MARKS | ({"tools", "chat_template_kwargs"} if is_chat else set())
             others = {name: value for name, value in row.values.items() if fold_name(name) in kept}

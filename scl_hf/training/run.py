@@ -115,8 +115,9 @@ def _train(trainer: Any, setup: Setup, checkpoint: Path | None, show: Callable[[
         if first["step"] == 0 and "eval_loss" in first:
             results["initial_eval_loss"] = first["eval_loss"]
         results |= trainer.evaluate()
+        best = ", at the best checkpoint" if trainer.args.load_best_model_at_end else ""
         before = f"{results['initial_eval_loss']:.4f} before, " if "initial_eval_loss" in results else ""
-        show(f"Held-out loss: {before}{results['eval_loss']:.4f} after training.")
+        show(f"Held-out loss: {before}{results['eval_loss']:.4f} after training{best}.")
     for text in setup.after_training(trainer):  # on every rank, since each may hold only a part of the weights
         show(text)
     return results

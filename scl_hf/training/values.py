@@ -66,6 +66,8 @@ def alternatives(kind: Any) -> dict[Any, Any]:
 def convert(value: Any, kind: Any) -> Any:
     """Give `value` the type `kind`, or raise a ValueError that names what was expected."""
     choices = alternatives(kind)
+    if any(map(_is_enum, choices)):
+        choices.pop(str, None)  # Trainer takes text there only as the name of a member
     if NoneType in choices and value in NULLS:
         return None
     if isinstance(value, str) and {"[": list, "{": dict}.get(value[:1]) in choices:
@@ -88,6 +90,10 @@ def convert(value: Any, kind: Any) -> Any:
     raise ValueError(" or ".join(_described(choice) for choice in choices if choice is not NoneType))
 
 
+def _is_enum(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Enum)
+
+
 def _number(value: Any) -> Any:
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value
@@ -95,6 +101,6 @@ def _number(value: Any) -> Any:
 
 
 def _described(kind: Any) -> str:
-    if get_origin(kind) is Literal or (isinstance(kind, type) and issubclass(kind, Enum)):
+    if get_origin(kind) is Literal or _is_enum(kind):
         return f"one of {', '.join(map(str, get_args(kind) or [member.value for member in kind]))}"
     return _NAMES.get(kind, "a mapping such as {key: value}" if kind is dict else "an object that only Python can pass")

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scl_hf.data import DataOptions, load_splits
+from scl_hf.data.csv_reader import read_csv
 from scl_hf.data.files import MAX_ROW_SIZE
 from scl_hf.errors import InputError
 from tests.data.writing import FORMATS, csv_text, write
@@ -209,3 +210,9 @@ def test_a_row_past_the_size_limit_is_refused(tmp_path, name, start, piece):
 def test_a_large_object_that_wraps_the_rows_is_refused_with_the_fix(tmp_path):
     with pytest.raises(InputError, match="If it wraps all the rows, save them as an array"):
         read(tmp_path / "rows.json", json.dumps({"data": [{"text": "x" * 1_000}] * 2_100}))
+
+
+def test_a_title_above_unknown_columns_is_not_blamed_on_quotation_marks(tmp_path):
+    (tmp_path / "rows.csv").write_text("My data;\nQuestion;Answer\na;b\n")
+    with pytest.raises(InputError, match="such as prompt, completion"):
+        list(read_csv(str(tmp_path / "rows.csv"), [("prompt", "completion")]))

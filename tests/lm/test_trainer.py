@@ -67,9 +67,10 @@ def test_an_example_that_is_marked_bad_stays_out_under_formatting_func(backbone_
     assert texts == list(map(as_text, PAIRS[:3]))
 
 
-def test_a_formatting_func_for_whole_batches_is_refused(backbone_folder, tmp_path):
+@pytest.mark.parametrize("batched", [lambda rows: ["a", "b"], lambda rows: [rows["answer"][n] for n in range(3)]])
+def test_a_formatting_func_for_whole_batches_is_refused(batched, backbone_folder, tmp_path):
     with pytest.raises(InputError, match="one example at a time"):
-        SCLTrainer(backbone_folder, tiny.arguments(tmp_path), None, PAIRS, formatting_func=lambda rows: ["a", "b"])
+        SCLTrainer(backbone_folder, tiny.arguments(tmp_path), None, PAIRS, formatting_func=batched)
 
 
 def test_quantization_config_loads_a_named_model_in_4_bits(backbone_folder, tmp_path):

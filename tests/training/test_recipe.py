@@ -75,10 +75,10 @@ def test_a_mistake_is_named_with_its_place(load, text, message):
 
 def test_all_the_problems_of_a_recipe_come_in_one_message(load):
     with pytest.raises(InputError) as error:
-        load("lerning_rate: 1\nmax_steps: many\nloss_type: dft\nlora_r: 8", "--epochs", "3")
+        load("lerning_rate: 1\nmax_steps: many\nloss_type: dft\nlora_r: 8", "--epochs", "3", "--optim", "adam")
     first, *problems = str(error.value).splitlines()
-    assert first == "There are 5 problems:"
-    for key in ("lerning_rate", "max_steps", "loss_type", "lora_r", "epochs"):
+    assert first == "There are 6 problems:"
+    for key in ("lerning_rate", "max_steps", "loss_type", "lora_r", "epochs", "optim"):
         assert sum(f": {key} " in problem for problem in problems) == 1
 
 
