@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The oldest torch that pyproject.toml allows. Ahead of .venv on the path, it uses the CUDA libraries there.
 OLDEST := .venv/oldest-torch
-OLDEST_TESTS := tests/core tests/cuda tests/lm/fast tests/lm/test_model.py tests/lm/test_decoding.py
+OLDEST_TESTS := tests/core tests/cuda tests/drafter tests/lm/fast $(addprefix tests/lm/test_,model.py decoding.py export.py)
 
 .PHONY: demo test suite oldest-torch quick lint gpu-check
 

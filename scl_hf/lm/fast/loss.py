@@ -292,7 +292,7 @@ def _inside(lm_head: nn.Module, hidden: Tensor, loss: Callable[[Tensor, Projecti
         )
         if layer is not linear:
             (name,) = layer.active_adapters
-            index = torch.tensor(layer.token_indices[name], device=weight.device)
+            index = torch.tensor(layer.token_indices[name]).to(weight.device, non_blocking=True)
             whole = whole._replace(tokens=index, rows=layer.trainable_tokens_delta[name])
         return loss(inputs.pop(), whole)
 
