@@ -14,9 +14,10 @@ import torch
 from transformers import TrainerCallback
 
 from benchmarks.measuring import DEVICE, Finding, Target, alone, now, peak_mib, show
-from scl_hf import SCLTrainer, TCSSLTrainer
+from scl_hf import TCSSLTrainer
 from scl_hf.cli.main import main
 from scl_hf.tasks.tcssl.losses import losses
+from scl_hf.training.base import TaskTrainer
 
 CAMVID = "camvid --dataset_name={data}/segmentation/camvid --pretrained=false"
 # One round with selected images. Scoring them is part of the method, and benchmarks/tcssl.py times it.
@@ -55,16 +56,16 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
 def _time(words: list[str], launch: float, count: int, scratch: Path) -> tuple[float, ...]:
     batches: list[Any] = []
     turns: list[tuple[float, float]] = []
-    first, start, training_step = 0.0, 0.0, SCLTrainer.training_step
+    first, start, training_step = 0.0, 0.0, TaskTrainer.training_step
 
-    def recording_step(self: SCLTrainer, model: Any, inputs: Any, *rest: Any) -> Any:
+    def recording_step(self: TaskTrainer, model: Any, inputs: Any, *rest: Any) -> Any:
         if not first:
             self.add_callback(Turns(self))
         batches.append(inputs)
         return training_step(self, model, inputs, *rest)
 
     class Turns(TrainerCallback):
-        def __init__(self, trainer: SCLTrainer) -> None:
+        def __init__(self, trainer: TaskTrainer) -> None:
             self.trainer = trainer
 
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
@@ -81,7 +82,7 @@ def _time(words: list[str], launch: float, count: int, scratch: Path) -> tuple[f
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     quiet = ["--max_steps=7000", "--eval_strategy=no", "--save_strategy=no", "--load_best_model_at_end=false"]
-    with patch.object(SCLTrainer, "training_step", recording_step), suppress(_Done):
+    with patch.object(TaskTrainer, "training_step", recording_step), suppress(_Done):
         main(["train", *words, *quiet, "--disable_tqdm", f"--output_dir={tempfile.mkdtemp(dir=scratch)}"])
     lost = statistics.median(1 - bare / ours for ours, bare in turns[2:])
     return *map(statistics.median, zip(*turns[2:], strict=True)), lost, first, peak_mib()

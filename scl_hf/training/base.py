@@ -162,7 +162,7 @@ class TaskTrainer(SavingTrainer):
             losses = torch.stack(values).tolist()
         self._require_finite("loss", sum(losses))
         if norm is not None and self.accelerator.mixed_precision != "fp16":  # its loss scaler expects overflows
-            self._require_finite("gradient", norm)
+            self._require_finite("gradient", float(norm))
 
     def _require_finite(self, name: str, value: float) -> None:
         if not math.isfinite(value):
