@@ -17,11 +17,13 @@ MIN_VOCABULARY, MAX_VOCABULARY = 64, 8192
 SCALE_EXAMPLES = 16
 
 
-def draft_vocabulary(examples: Sequence[Example]) -> Tensor:
+def draft_vocabulary(examples: Sequence[Example], mask_token: int) -> Tensor:
     """The tokens that several answers use. The rest are left to copying, which also serves those never seen."""
     counts = Counter(token for example in examples for token in sorted(set(example["labels"]) - {IGNORE}))
     common = enumerate(counts.most_common(MAX_VOCABULARY))
-    return torch.tensor([token for rank, (token, count) in common if count > 1 or rank < MIN_VOCABULARY])
+    tokens = [token for rank, (token, count) in common if count > 1 or rank < MIN_VOCABULARY]
+    # With tied embeddings a slot's state leans to its own token, and only a loss that knows that token corrects it.
+    return torch.tensor(list(dict.fromkeys([*tokens, mask_token])))
 
 
 @torch.no_grad()

@@ -107,8 +107,9 @@ class BlockTrainer(ConsistencyTrainer):
         **kwargs: Any,
     ) -> None:
         set_seed(args.seed)
-        vocabulary = draft_vocabulary(train_dataset)
-        config = DrafterConfig.for_backbone(teacher.backbone.config, draft_vocab_size=len(vocabulary))
+        config = DrafterConfig.for_backbone(teacher.backbone.config)
+        vocabulary = draft_vocabulary(train_dataset, config.mask_token_id)
+        config.draft_vocab_size = len(vocabulary)
         drafter = DrafterForTraining(config).to(teacher.device)
         drafter.teacher = teacher
         initialize(drafter, teacher, vocabulary, train_dataset)

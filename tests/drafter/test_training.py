@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from scl_hf.drafter import Drafter, generate
+from scl_hf.drafter.backbone import run_tapped
 from scl_hf.drafter.loss import draw_targets
 from scl_hf.drafter.optimizer import orthogonalize
 from scl_hf.drafter.replay import DRAFT_TOKENS, answer_length, drafter_passes, lookup_passes
@@ -40,6 +41,20 @@ def test_training_gains_tokens_a_pass_on_new_prompts_and_leaves_the_backbone_alo
     assert bool(tiny.logged(run.state.log_history, "consistency_loss")) == (objective == "scl")
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_the_body_alone_learns_not_to_draft_its_mask_token_through_tied_embeddings(tmp_path):
+    model = drafting.backbone(vocab_size=16, tie_word_embeddings=True)
+    model.generation_config.suppress_tokens = [15]
+    run = trainer(tmp_path, model, max_steps=12, learning_rate=5e-2)
+    run.train()
+    assert run.model.config.mask_token_id == 15
+    tokens, drafter = torch.tensor([example["input_ids"] for example in run.eval_dataset]), run.model
+    with torch.no_grad():
+        states = run_tapped(model, drafter.config.target_layer_ids, input_ids=tokens[:, :-1])[1]
+        block = model.get_input_embeddings()(torch.nn.functional.pad(tokens[:, -1:], (0, 7), value=15))
+        slots = drafter.body(block, states * drafter.head.tap_scale).last_hidden_state[:, 1:]
+    assert (model.lm_head(slots).argmax(-1) == 15).float().mean() < 0.2
 
 
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
