@@ -205,7 +205,7 @@ def test_a_mixture_has_its_fractions_and_columns(tmp_path):
     [
         ({"dataset_name": None}, "Set either dataset_name"),
         ({"datasets": [{"path": "a.jsonl"}]}, "Set either dataset_name"),
-        ({"dataset_name": None, "datasets": [{"path": "a.jsonl", "weight": 1}]}, "entry 1.*fraction"),
+        ({"dataset_name": None, "datasets": [{"path": "a.jsonl", "share": 1}]}, "entry 1.*fraction"),
         ({"dataset_name": None, "datasets": [{"path": "a.jsonl", "fraction": 1}, {"path": "a.jsonl"}]}, "every entry"),
         ({"dataset_name": None, "datasets": [{"path": "a.jsonl", "columns": ["txt"]}]}, "no column 'txt'"),
         ({"dataset_name": "missing.jsonl"}, "missing.jsonl does not exist"),

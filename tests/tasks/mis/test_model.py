@@ -103,7 +103,8 @@ def test_predict_writes_a_clique_in_the_files_names_and_keeps_inputs_of_one_name
 def test_evaluate_scores_against_a_table_of_optima(tmp_path):
     new().save_pretrained(tmp_path / "model")
     (tmp_path / "triangle.txt").write_text("a b\nb c\nc a\n")
-    (tmp_path / "optima.csv").write_text("File;Optimum;Problem\ntriangle.txt;1;mis\ntriangle.txt;4;Clique\n")
+    (tmp_path / "two.txt").write_text("a b\nb c\nc a\nd e\ne f\nf d\n")
+    (tmp_path / "optima.csv").write_text("File;Optimum;Problem\ntriangle.txt;1;mis\ntwo.txt;4;Clique\n")
     table = small.scores(tmp_path / "model", tmp_path, "--optima", tmp_path / "optima.csv", "--denoising_steps=2")
     assert table.pop("reference") == {"size": 2.5}
     assert len(table) == 5
