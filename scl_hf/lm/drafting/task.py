@@ -90,6 +90,7 @@ def _report(trainer: DrafterTrainer) -> Iterator[str]:
         f"Tokens a pass, with {DRAFT_TOKENS} drafts, over {counted} within {trainer.max_new_tokens} tokens: "
         f"{scores['eval_tokens_per_pass']:.2f} with the drafter, {scores['eval_lookup_tokens_per_pass']:.2f} with "
         f"prompt lookup.\nTokens a second, in a short trial: {drafted:.1f} with the drafter, {plain:.1f} without."
+        + (" Where drafts lose time, `generate` goes on without them by itself." if drafted < plain else "")
     )
 
 
