@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 import torch
-from accelerate.utils import HfDeepSpeedConfig, parse_flag_from_env
+from accelerate.utils import parse_flag_from_env
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
 from scl_hf.errors import InputError
 from scl_hf.training.hardware import default_device
