@@ -6,11 +6,11 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from scl_hf import SCLTrainer
 from scl_hf.cli.main import main
+from scl_hf.training.base import TaskTrainer
 
 recipe, folder, *words = sys.argv[1:]
-train = SCLTrainer.train
+train = TaskTrainer.train
 
 
 def recording_train(self, *args, **kwargs):
@@ -23,7 +23,7 @@ def recording_train(self, *args, **kwargs):
     return result
 
 
-SCLTrainer.train = recording_train
+TaskTrainer.train = recording_train
 if words:
     main(["evaluate", folder, *words])
 else:
