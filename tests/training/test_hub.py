@@ -90,6 +90,8 @@ def test_a_push_holds_the_run_and_no_other_file_home_path_or_token(connected_hub
 
     pushed, local = connected_hub.repos["owner/tuned"], snapshot(tmp_path / "out")
     left_out = ("checkpoint-", "_run.json", "training_args.bin", *PRIVATE)
+    if kind:  # the local one names its base in full, so that stock PEFT finds it
+        local["adapter_config.json"] = local["adapter_config.json"].replace(str(tmp_path).encode(), b"~")
     assert {name: content for name, content in pushed.items() if not name.startswith("last-checkpoint/")} == {
         name: content for name, content in local.items() if not name.startswith(left_out)
     }

@@ -59,5 +59,5 @@ def test_a_real_file_learns_exactly_its_answers(instruct_folder, name, model, en
 
 
 def test_the_nested_seed_tasks_get_a_message_that_says_what_to_change(instruct_folder, tokenizer):
-    with pytest.raises(InputError, match=r"row 1: .*'instances' holds rows of its own .* Write one row for each"):
+    with pytest.raises(InputError, match=r"row 1: .*'instances' holds examples of its own .* Write one \w+ for each"):
         prepared(from_file(instruct_folder / "formats/self_instruct_seed_tasks.jsonl"), tokenizer)
