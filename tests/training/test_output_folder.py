@@ -214,7 +214,8 @@ def test_a_stored_run_is_reported_on_pushed_and_overwritten(stored, connected_hu
     with pytest.raises(SystemExit, match="holds a finished run"):
         scl("train", "recipe.yaml", "--output_dir", folder)
     interrupt(0, "train", "recipe.yaml", "--output_dir", folder, "--overwrite_output_dir")
-    assert snapshot(folder).keys() == {*MINE, "_run.json", "recipe.yaml"}
+    left = {name for name in snapshot(folder) if not name.startswith("_evaluation/")}  # scores name their weights
+    assert left == {*MINE, "_run.json", "recipe.yaml"}
 
 
 def test_a_stored_adapter_does_not_resume_on_another_base(tmp_path):

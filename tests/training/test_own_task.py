@@ -168,9 +168,10 @@ def test_predict_takes_keys_before_and_after_the_inputs(trained, tmp_path, capsy
     assert capsys.readouterr().out == "3 [[1, 0, 1]]\n"
 
 
-def test_predict_points_a_language_model_to_generate(backbone_folder):
-    with pytest.raises(SystemExit, match="scl generate"):
-        main(["predict", backbone_folder, "anything"])
+def test_predict_says_when_a_task_has_no_predictor(trained, monkeypatch):
+    monkeypatch.setattr(SignsTask, "predictor", None)
+    with pytest.raises(SystemExit, match="has no predictor"):
+        main(["predict", str(trained), "anything"])
 
 
 def test_continuous_labels_train_with_no_task_at_all(tmp_path):
