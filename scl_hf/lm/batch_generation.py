@@ -18,7 +18,7 @@ from scl_hf.lm.batching import similar_lengths
 from scl_hf.lm.fast.attention import runs_per_document
 from scl_hf.lm.fast.slots import SlotCache
 
-BATCH_SIZE = 128
+BATCH_SIZE = 256
 PREFILL_TOKENS = 1024  # a pass takes in no more prompts once it has so many of their tokens
 GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
 # The settings of a generation config that change a greedy choice, besides those in `GREEDY`.

@@ -23,7 +23,7 @@ _OF_BENCHMARKS = ("data_dir", "bbh_shots", "crass_seed", "num_fewshot", "include
 @dataclass(kw_only=True)
 class AnswerOptions:
     max_new_tokens: int | None = option(None, f"The longest answer. Unset: {MAX_NEW_TOKENS}.")
-    batch_size: int | None = option(None, "At most so many sequences at a time. Unset: 128, or 16 for benchmarks.")
+    batch_size: int | None = option(None, "At most so many sequences at a time. Unset: 256, or 16 for benchmarks.")
     dtype: FloatType | None = option(None, "Unset: bfloat16 where it is fast, but float32 for scores on a CPU.")
     denoising_steps: int | None = option(None, "For generated answers. Unset: the model's.")
     dataset_columns: dict[str, str | None] | None = option(None, "As in a recipe. Unset: as the model trained.")
