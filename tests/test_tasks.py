@@ -62,6 +62,7 @@ def test_predict_writes_the_tasks_files(run, tmp_path):
     assert sorted(path.name for path in (tmp_path / "predicted").glob("[!.]*")) == WRITTEN[task]
 
 
+@pytest.mark.slow
 def test_a_report_compares_a_run_with_its_supervised_control(run, tmp_path):
     task, folder = run
     scl("train", folder / "recipe.yaml", "--objective=supervised", "--output_dir", tmp_path / "control")

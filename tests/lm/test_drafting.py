@@ -77,6 +77,7 @@ def test_the_recipe_gives_a_stock_model_a_drafter_from_prompts_alone(tmp_path, c
     assert len(answers) == 1
 
 
+@pytest.mark.slow
 def test_an_interrupted_stage_resumes_without_answering_again(recipe, tmp_path, monkeypatch):
     stage = ["--train_drafter", "--drafter_kwargs", json.dumps(SMALL | {"max_steps": 3, "save_steps": 1})]
     main(["train", recipe, *stage, "--output_dir", str(tmp_path / "whole")])

@@ -55,6 +55,7 @@ def test_an_adapter_is_merged_even_if_it_trained_the_embeddings(tied, lora, tmp_
     assert AutoTokenizer.from_pretrained(tmp_path / "stock").chat_template == run.processing_class.chat_template
 
 
+@pytest.mark.slow
 def test_qlora_trains_evaluates_saves_reloads_and_exports(recipe, tmp_path):
     pytest.importorskip("bitsandbytes")
     base = tiny.save_backbone(tmp_path / "base", hidden_size=64, intermediate_size=128, head_dim=16)

@@ -136,6 +136,7 @@ class Shapes(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("architecture", "bf16"), [("llama", True), ("llama", False), ("mistral", False), ("gemma2", False)]
 )
+@pytest.mark.slow
 def test_memory_is_linear_up_to_8000_tokens(architecture, bf16):
     def measure(length):
         sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8192}

@@ -68,6 +68,7 @@ def trained(folder, train, steps, **settings):
 
 
 @pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.slow
 def test_each_network_learns_and_reports_the_errors_of_its_predictions(network, tmp_path):
     trainer, test = trained(tmp_path, systems(500), 250, network=network, units={}), systems(100, split="test")
     batch, metrics = collate(list(test)), trainer.evaluate(test)
