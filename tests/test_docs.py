@@ -19,7 +19,7 @@ from scl_hf.cli.main import main
 from tests import small, tiny
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def run_example(page, backbone_folder="", **replacements):
@@ -137,13 +137,13 @@ def test_the_tutorial_goes_from_a_file_of_tool_calls_to_a_server_that_makes_the_
     assert {"name": made["name"], "arguments": json.loads(made["arguments"])} == json.loads(call)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_no_page_has_an_example_that_is_not_run(page):
     is_run = f'run_example("{page.relative_to(ROOT).as_posix()}"' in Path(__file__).read_text()
     assert page.read_text().count("```python") == is_run
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_to_a_file_and_a_heading(page):
     broken = []
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
