@@ -29,7 +29,7 @@ def main(words: Sequence[str] | None = None) -> None:
     add("--data_dir", default=os.environ.get("SCL_DATA_DIR"), help="by default SCL_DATA_DIR")
     add("--output_dir", default="runs/drafter-benchmark", help="for the models, drafters, answers and figures")
     add("--dtype", choices=("bfloat16", "float32"), help="by default bfloat16 where it is fast")
-    add("--examples", type=int, help="the drafters learn from no more than this many")
+    add("--share", type=float, default=1.0, help="of the training examples, for the fine-tunes and their drafters")
     add("--drafter_kwargs", type=json.loads, default={}, help="keys of the recipe drafter, as JSON")
     add("--seeds", type=int, default=2, help="for the table of passes")
     add("--trial_steps", type=int, default=12, help="timed, to give DFlash the same training time")

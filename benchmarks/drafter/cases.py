@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.measuring import BF16, DEVICE
+from benchmarks.measuring import BF16, DEVICE, now
 from scl_hf import Drafter, DrafterTrainingArguments
 from scl_hf.cli.main import main
 from scl_hf.drafter.teacher import Example
@@ -21,21 +21,25 @@ from scl_hf.lm.data import Prompt, PromptEncoder
 from scl_hf.lm.drafting.examples import example
 from scl_hf.lm.inference import load_for_inference
 
-# The file, and its examples for training and for testing. GSM8K's 6,800 to 6,999 were used for tuning.
+# The file, and its examples for training and for testing. Settings were chosen on those between the two.
 DATA = {
-    "gsm8k": ("instruct/alpaca/gsm8k.jsonl", slice(800), slice(7000, None)),
-    "tools": ("instruct/formats/sharegpt_toolcall.json", slice(240), slice(240, None)),
-    "instructions": ("instruct/alpaca/stanford_alpaca_sample.jsonl", slice(1200), slice(1400, None)),
+    "gsm8k": ("instruct/alpaca/gsm8k.jsonl", slice(400), slice(7000, None)),
+    "tools": ("instruct/formats/sharegpt_toolcall.json", slice(110), slice(110, None)),
+    "instructions": ("instruct/alpaca/stanford_alpaca_sample.jsonl", slice(400), slice(1400, None)),
 }
-FINE_TUNE = ["--objective=supervised", "--per_device_train_batch_size=8", "--learning_rate=2e-4", "--eval_size=0"]
+FINE_TUNE = ["--objective=supervised", "--learning_rate=2e-4", "--eval_size=0"]
 FINE_TUNE += ["--max_train_samples=null", "--max_length=2048", "--eval_on_start=false", "--train_drafter=false"]
+clock = time.process_time if DEVICE.type == "cpu" else now  # other processes do not count
 
 
 def read_examples(options: argparse.Namespace, kind: str, test: bool) -> list[dict[str, Any]]:
     file, *parts = DATA[kind]
     text = Path(options.data_dir, file).read_text(encoding="utf-8")
     examples = list(map(json.loads, text.strip().split("\n"))) if file.endswith("l") else json.loads(text)
-    return list(examples[parts[test]])
+    if kind == "tools":
+        examples = [chat for chat in examples if any(turn["from"] == "function_call" for turn in chat["conversations"])]
+    chosen = examples[parts[test]]
+    return list(chosen if test else chosen[: round(options.share * len(chosen))])
 
 
 @dataclass
@@ -60,17 +64,16 @@ class Case:
             path.with_suffix(".part").replace(path)
         return json.loads(path.read_bytes())
 
-    def train_examples(self, name: str = "drafter") -> list[dict[str, Any]]:
-        limit = self.options.examples if name == "drafter" else None
-        return list(self.stored(f"{name}-data", lambda: read_examples(self.options, self.kind, False)[:limit]))
+    def train_examples(self) -> list[dict[str, Any]]:
+        return list(self.stored("data", lambda: read_examples(self.options, self.kind, False)))
 
     def _train(self, name: str, recipe: str, model: str, *words: str) -> str:
         def train() -> float:
-            self.train_examples(name)
-            inputs = ["--model_name_or_path", model, "--dataset_name", str(self.folder / f"{name}-data.json")]
-            start = time.monotonic()
+            self.train_examples()
+            inputs = ["--model_name_or_path", model, "--dataset_name", str(self.folder / "data.json")]
+            start = clock()
             main(["train", recipe, *inputs, "--output_dir", str(self.folder / name), *words])
-            return time.monotonic() - start
+            return clock() - start
 
         if not (self.folder / name / "all_results.json").exists():
             self.stored(f"{name}-seconds", train)

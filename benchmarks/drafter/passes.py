@@ -1,14 +1,13 @@
 """Tokens a pass for each way of drafting, counted along the model's stored answers."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from statistics import mean
 from typing import Any
 
 from benchmarks.drafter import dflash
-from benchmarks.drafter.cases import Case
-from benchmarks.measuring import DEVICE, Finding, Target, now, show
+from benchmarks.drafter.cases import Case, clock
+from benchmarks.measuring import DEVICE, Finding, Target, show
 from scl_hf import Drafter
 from scl_hf.drafter.replay import answer_length, drafter_passes, lookup_passes
 from scl_hf.drafter.teacher import Example, Teacher
@@ -20,7 +19,6 @@ SCL, CONTROL, DFLASH = "SCL", "supervised control", "DFlash"
 ARMS = {SCL: {}, "SCL without consistency": {"consistency_weight": 0.0}, CONTROL: {"objective": "supervised"}}
 TREE, CHAIN, SAMPLED, BODY = "3 steps", "3 steps, one chain", "3 steps, at 0.7", "body alone"
 COLUMNS = ("1 step", "2 steps", TREE, "4 steps", CHAIN, SAMPLED, BODY)
-clock = time.process_time if DEVICE.type == "cpu" else now  # other processes do not count
 
 
 class Study:

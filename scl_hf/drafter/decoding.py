@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteriaList, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from scl_hf.compat.prepacked_linear import prepacked_linear
 from scl_hf.core import check_denoising_steps
 from scl_hf.drafter.backbone import embedder, input_device, same_shape, same_weights
 from scl_hf.drafter.choosing import Chooser
@@ -23,6 +25,8 @@ from scl_hf.drafter.verifier import Verifier
 from scl_hf.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+MIN_TOKENS_TO_PREPACK = 4  # checking the copies takes half a pass
 
 _TIMES: WeakKeyDictionary[Any, PassTimes] = WeakKeyDictionary()
 _CHECKED: WeakKeyDictionary[Drafter, WeakSet[Any]] = WeakKeyDictionary()
@@ -97,7 +101,11 @@ def _decode(
     )
     if streamer is not None:
         streamer.put(input_ids.cpu())
-    with torch.no_grad() if wants_details else torch.inference_mode():
+    worth_prepacking = chooser.texts[0].room >= MIN_TOKENS_TO_PREPACK
+    with (
+        prepacked_linear(model) if worth_prepacking else nullcontext(),
+        torch.no_grad() if wants_details else torch.inference_mode(),
+    ):
         _run(Verifier(model, model_kwargs, layers, not wants_details), proposer, chooser, draft_tokens)
     if streamer is not None:
         streamer.end()

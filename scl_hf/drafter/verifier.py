@@ -10,7 +10,6 @@ from transformers import DynamicLayer
 from scl_hf.compat.attention_name import attention_implementation
 from scl_hf.drafter.backbone import input_device, run_tapped, to_device
 from scl_hf.drafter.cache import BufferedLayer, move_to_front
-from scl_hf.drafter.narrow_passes import NarrowPasses
 from scl_hf.drafter.tree import Path
 
 
@@ -40,7 +39,6 @@ class Verifier:
         self.device, self.trees = input_device(backbone), takes_trees(backbone)
         self.dtype = backbone.get_input_embeddings().weight.dtype
         self.windows = {getattr(layer, "sliding_window", None): index for index, layer in enumerate(self.cache.layers)}
-        self.narrow_passes = NarrowPasses(backbone)
         self.own_cache, self.dense = own_cache, inputs.get("attention_mask") is None
 
     def read_prompts(self, input_ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,8 +66,7 @@ class Verifier:
             inputs["position_ids"] = self.new_positions
         if self.trees and (width > 1 or not self.dense):
             inputs["attention_mask"] = self._masks(trees)
-        with self.narrow_passes(input_ids.numel()):
-            return run_tapped(self.backbone, self.layers, **inputs)
+        return run_tapped(self.backbone, self.layers, **inputs)
 
     def keep(self, accepted: list[list[int]]) -> None:
         """Of the last pass, keep each sequence's accepted nodes."""

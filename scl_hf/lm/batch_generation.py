@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import StoppingCriteria, StoppingCriteriaList
 
+from scl_hf.compat.prepacked_linear import prepacked_linear
 from scl_hf.drafter import REPEATABLE_DRAFT_TOKENS, max_drafted_sequences
 from scl_hf.lm.backbone import stop_tokens
 from scl_hf.lm.batching import similar_lengths
@@ -74,7 +75,8 @@ def generate_all(
             yield from generator.padded([sequence])
     if sequences := [sequence for sequence in sequences if sequence.max_length <= switch]:
         uses_slots = generator.can_use_slots() and not generator.drafts_for(len(sequences))
-        yield from generator.continuous(sequences) if uses_slots else generator.in_batches(sequences)
+        with prepacked_linear(model):
+            yield from generator.continuous(sequences) if uses_slots else generator.in_batches(sequences)
 
 
 class _Generator:

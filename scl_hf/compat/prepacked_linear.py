@@ -1,0 +1,73 @@
+"""Linear layers on a CPU, from copies of their weights in oneDNN's blocked layout.
+
+`nn.Linear` rearranges its whole weight in every call, which takes as long as multiplying 16 tokens by it. PyTorch
+keeps the result only under `torch.compile` with frozen weights, through the two private operators used here.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+MIN_WEIGHTS = 2**16
+MEMORY_SHARE = 0.25  # of what is free, for the copies
+
+
+class _Copy(NamedTuple):
+    weight: Tensor
+    checksums: Tensor
+
+
+_COPIES: WeakKeyDictionary[nn.Linear, _Copy] = WeakKeyDictionary()
+
+
+@contextmanager
+def prepacked_linear(model: nn.Module) -> Iterator[None]:
+    """For passes without gradients, while no weight changes. The copies are kept for the next use."""
+    layers = [module for module in model.modules() if _can_prepack(module)]
+    needed = sum(layer.weight.nbytes for layer in layers if layer not in _COPIES)
+    if needed > MEMORY_SHARE * psutil.virtual_memory().available:
+        layers = []
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_forward, layer, _prepacked(layer))
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _can_prepack(module: Any) -> bool:
+    if type(module) is not nn.Linear or "forward" in vars(module) or not torch.backends.mkldnn.enabled:
+        return False
+    weight = module.weight
+    return bool(
+        type(weight) is nn.Parameter
+        and weight.is_cpu
+        and weight.numel() >= MIN_WEIGHTS
+        and weight.is_contiguous()
+        and not (weight.shape[1] % 4 or weight.storage_offset() % 4)
+        and torch.cpu.get_capabilities().get({torch.float32: "avx2", torch.bfloat16: "avx512_bf16"}.get(weight.dtype))
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def _prepacked(layer: nn.Linear) -> Tensor:
+    """A change through `weight.data`, as in merging an adapter, leaves no trace but in the values."""
+    weight, kept = layer.weight.detach(), _COPIES.get(layer)
+    checksums = weight.view(torch.int64).sum(1)
+    if kept is None or not torch.equal(kept.checksums, checksums):
+        kept = _COPIES[layer] = _Copy(torch.ops.mkldnn._reorder_linear_weight(weight, 16), checksums)
+    return kept.weight
+
+
+def _forward(layer: nn.Linear, weight: Tensor, input: Tensor) -> Tensor:
+    if input.dtype != weight.dtype or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not input.numel():
+        return nn.Linear.forward(layer, input)
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, weight, layer.bias, "none", [], "")
+    return output
