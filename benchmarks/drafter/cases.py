@@ -24,7 +24,7 @@ from scl_hf.lm.inference import load_for_inference
 # The file, and its examples for training and for testing. Settings were chosen on those between the two.
 DATA = {
     "gsm8k": ("instruct/alpaca/gsm8k.jsonl", slice(400), slice(7000, None)),
-    "tools": ("instruct/formats/sharegpt_toolcall.json", slice(110), slice(110, None)),
+    "tools": ("instruct/formats/sharegpt_toolcall.json", slice(80), slice(110, None)),
     "instructions": ("instruct/alpaca/stanford_alpaca_sample.jsonl", slice(400), slice(1400, None)),
 }
 FINE_TUNE = ["--objective=supervised", "--learning_rate=2e-4", "--eval_size=0"]

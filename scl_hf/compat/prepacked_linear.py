@@ -1,7 +1,8 @@
 """Linear layers on a CPU, from copies of their weights in oneDNN's blocked layout.
 
 `nn.Linear` rearranges its whole weight in every call, which takes as long as multiplying 16 tokens by it. PyTorch
-keeps the result only under `torch.compile` with frozen weights, through the two private operators used here.
+keeps the result only under `torch.compile` with frozen weights, through the two private operators used here. A CPU
+that would emulate half precision gets float32 copies, whose products are rounded as the emulation would round them.
 """
 
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ _COPIES: WeakKeyDictionary[nn.Linear, _Copy] = WeakKeyDictionary()
 def prepacked_linear(model: nn.Module) -> Iterator[None]:
     """For passes without gradients, while no weight changes. The copies are kept for the next use."""
     layers = [module for module in model.modules() if _can_prepack(module)]
-    needed = sum(layer.weight.nbytes for layer in layers if layer not in _COPIES)
+    needed = sum(layer.weight.numel() * _copy_dtype(layer.weight).itemsize for layer in layers if layer not in _COPIES)
     if needed > MEMORY_SHARE * psutil.virtual_memory().available:
         layers = []
     try:
@@ -52,9 +53,15 @@ def _can_prepack(module: Any) -> bool:
         and weight.numel() >= MIN_WEIGHTS
         and weight.is_contiguous()
         and not (weight.shape[1] % 4 or weight.storage_offset() % 4)
-        and torch.cpu.get_capabilities().get({torch.float32: "avx2", torch.bfloat16: "avx512_bf16"}.get(weight.dtype))
+        and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        and torch.cpu.get_capabilities().get("avx2")
         and torch.backends.mkldnn.is_available()
     )
+
+
+def _copy_dtype(weight: Tensor) -> torch.dtype:
+    native = weight.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+    return torch.bfloat16 if native else torch.float32
 
 
 def _prepacked(layer: nn.Linear) -> Tensor:
@@ -62,12 +69,16 @@ def _prepacked(layer: nn.Linear) -> Tensor:
     weight, kept = layer.weight.detach(), _COPIES.get(layer)
     checksums = weight.view(torch.int64).sum(1)
     if kept is None or not torch.equal(kept.checksums, checksums):
-        kept = _COPIES[layer] = _Copy(torch.ops.mkldnn._reorder_linear_weight(weight, 16), checksums)
+        copy = torch.ops.mkldnn._reorder_linear_weight(weight.to(_copy_dtype(weight)), 16)
+        kept = _COPIES[layer] = _Copy(copy, checksums)
     return kept.weight
 
 
 def _forward(layer: nn.Linear, weight: Tensor, input: Tensor) -> Tensor:
-    if input.dtype != weight.dtype or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not input.numel():
+    dtype, bias = layer.weight.dtype, layer.bias
+    few = input.numel() <= (0 if dtype == weight.dtype else layer.in_features)  # one token is bound by bytes read
+    if few or input.dtype != dtype or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return nn.Linear.forward(layer, input)
-    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, weight, layer.bias, "none", [], "")
-    return output
+    bias = bias if bias is None else bias.to(weight.dtype)
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input.to(weight.dtype), weight, bias, "none", [], "")
+    return output.to(dtype)

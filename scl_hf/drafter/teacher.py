@@ -1,13 +1,11 @@
 """The frozen backbone's view of training examples."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from scl_hf.compat.prepacked_linear import prepacked_linear
 from scl_hf.drafter.backbone import embedder, input_device, run_tapped
 from scl_hf.drafter.config import DrafterConfig
 from scl_hf.drafter.loss import Lesson
@@ -32,9 +30,7 @@ class Teacher:
         self.kept_bytes = 0
 
     def lesson(self, examples: Sequence[Example]) -> Lesson:
-        all_kept = all(content_key(example) in self.kept for example in examples)
-        with nullcontext() if all_kept else prepacked_linear(self.backbone):
-            parts = zip(*map(self.recall, examples), strict=True)
+        parts = zip(*map(self.recall, examples), strict=True)
         return Lesson(*(pad_sequence([x.to(self.device) for x in part], batch_first=True) for part in parts))
 
     def recall(self, example: Example) -> Lesson:

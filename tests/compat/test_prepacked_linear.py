@@ -7,7 +7,6 @@ from torch import nn
 from scl_hf.compat import prepacked_linear as prepacking
 from scl_hf.compat.prepacked_linear import prepacked_linear
 from scl_hf.drafter import generate
-from scl_hf.training.hardware import has_fast_bf16
 from tests.drafter import drafting
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="oneDNN's layouts are for x86")
@@ -21,7 +20,7 @@ def calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("shape", [(64,), (1, 1, 64), (3, 5, 64), (1, 0, 64)])
 @torch.no_grad()
 def test_a_prepacked_layer_gives_the_product_in_float64_up_to_rounding(calls, dtype, shape):
@@ -31,7 +30,7 @@ def test_a_prepacked_layer_gives_the_product_in_float64_up_to_rounding(calls, dt
         output = layer(x)
     expected = (x.double() @ layer.weight.double().T + layer.bias.double()).to(dtype)
     torch.testing.assert_close(output, expected, atol=8 * torch.finfo(dtype).eps, rtol=0)
-    assert bool(calls) == (dtype == torch.float32 or has_fast_bf16(x.device))
+    assert calls
 
 
 @pytest.mark.parametrize(
