@@ -14,7 +14,7 @@ import pytest
 import torch
 import yaml
 
-from scl_hf import IndependentSetConfig, SCLForIndependentSet
+from scl_hf import IndependentSetConfig, SCLForCausalLM, SCLForIndependentSet
 from scl_hf.cli.main import main
 from tests import small, tiny
 
@@ -34,10 +34,14 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readmes_example_trains_and_answers(backbone_folder, capsys):
-    longer = '("out", learning_rate=0.01, num_train_epochs=40, bf16=False)'  # the tiny model knows nothing
-    run_example("README.md", backbone_folder, **{'("out")': longer})
-    assert capsys.readouterr().out.endswith("### Response:\nRed.</s>\n")
+@pytest.mark.slow
+def test_the_readmes_example_answers_with_a_drafter_that_saves_passes(backbone_folder, capsys):
+    longer = "learning_rate=0.01, num_train_epochs=8, bf16=False"  # the tiny model knows nothing
+    run_example("README.md", backbone_folder, **{"learning_rate=2e-4, num_train_epochs=1": longer})
+    tokens_per_pass, answer = re.search(r"(?s)\n([\d.]+)\n<s>.*### Response:\n(.*)", capsys.readouterr().out).groups()
+    assert float(tokens_per_pass) > 2
+    assert re.fullmatch(r"I have ordered \d+ pens for you.</s>\n", answer)
+    assert SCLForCausalLM.from_pretrained("out").drafter is not None
 
 
 def test_the_drafter_example_saves_a_model_with_its_drafter(backbone_folder, capsys):

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 import tomllib
-import zipfile
 from itertools import chain
 from pathlib import Path
 
@@ -24,14 +23,30 @@ scl_hf.cli.main.main(sys.argv[2:])
 """
 
 
+def built_wheel(folder):
+    tiny.python("-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """A repository of the checkout as it would be committed now."""
+    subprocess.run(["git", "init", "-q", "--bare", folder], check=True)
+    git = ["git", "--git-dir", folder, "--work-tree", ROOT, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["add", "-A"], ["commit", "-q", "--no-verify", "--no-gpg-sign", "-m", "Test"]):
+        subprocess.run([*git, *words], cwd=ROOT, check=True)
+    return f"git+{folder.as_uri()}"
+
+
 @pytest.mark.slow
-def test_the_wheel_runs_the_quickstart_outside_the_checkout_with_no_extra_or_compiler(backbone_folder, tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
+@pytest.mark.parametrize("source", [built_wheel, git_url])
+def test_an_installed_package_runs_the_quickstart_with_no_extra_or_compiler(source, backbone_folder, tmp_path):
+    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile")
+    tiny.python("-m", "pip", "install", *offline, "--target", tmp_path / "site", source(tmp_path / "source"))
+    assert (tmp_path / "site/bin/scl").exists()
     assert (tmp_path / "site/scl_hf/py.typed").exists()
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "PATH": "", "CXX": "absent"}
-    words = ["train", "quickstart", "--model_name_or_path", backbone_folder]
+    words = ["train", "quickstart", "--model_name_or_path", backbone_folder, "--max_steps=2"]
+    words += ["--drafter_kwargs", "{answers: data, max_steps: 2, max_eval_prompts: 2}"]
     output = tiny.python("-c", WITHOUT_EXTRAS, tmp_path / "site", *words, cwd=tmp_path, env=environment)
     assert "Held-out loss:" in output
     assert (tmp_path / "runs/quickstart/model.safetensors").exists()
