@@ -17,10 +17,11 @@ def test_one_command_makes_every_table_and_a_second_run_measures_nothing_again(t
     tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(12))
     for kind in ("gsm8k", "instructions"):
         monkeypatch.setitem(DATA, kind, ("rows.jsonl", slice(8), slice(8, None)))
-    words = [f"--models={tmp_path / 'tiny'}", "--data=gsm8k", f"--data_dir={tmp_path}", f"--output_dir={tmp_path}"]
+    words = [f"--cases={tmp_path / 'tiny'}:gsm8k", f"--data_dir={tmp_path}", f"--output_dir={tmp_path}"]
     words += ["--seeds=1", "--trial_steps=2", "--max_new_tokens=12", "--lookup_tokens=3", "--long_prompt=99"]
     words += ["--dtype=bfloat16", "--drafter_kwargs", json.dumps({"max_steps": 2, "max_new_tokens": 8})]
-    main(words)
+    main([*words, f"--picture={tmp_path / 'speed.png'}"])
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
     first = capsys.readouterr().out
     targets = first[first.index("Targets, on") :]
     for measure in (

@@ -23,9 +23,9 @@ from scl_hf.lm.inference import load_for_inference
 
 # The file, and its examples for training and for testing. Settings were chosen on those between the two.
 DATA = {
-    "gsm8k": ("instruct/alpaca/gsm8k.jsonl", slice(400), slice(7000, None)),
-    "tools": ("instruct/formats/sharegpt_toolcall.json", slice(80), slice(110, None)),
-    "instructions": ("instruct/alpaca/stanford_alpaca_sample.jsonl", slice(400), slice(1400, None)),
+    "gsm8k": ("instruct/alpaca/gsm8k.jsonl", slice(800), slice(7000, None)),
+    "tools": ("instruct/formats/sharegpt_toolcall.json", slice(110), slice(110, None)),
+    "instructions": ("instruct/alpaca/stanford_alpaca_sample.jsonl", slice(1200), slice(1400, None)),
 }
 FINE_TUNE = ["--objective=supervised", "--learning_rate=2e-4", "--eval_size=0"]
 FINE_TUNE += ["--max_train_samples=null", "--max_length=2048", "--eval_on_start=false", "--train_drafter=false"]
@@ -38,15 +38,15 @@ def read_examples(options: argparse.Namespace, kind: str, test: bool) -> list[di
     examples = list(map(json.loads, text.strip().split("\n"))) if file.endswith("l") else json.loads(text)
     if kind == "tools":
         examples = [chat for chat in examples if any(turn["from"] == "function_call" for turn in chat["conversations"])]
-    chosen = examples[parts[test]]
-    return list(chosen if test else chosen[: round(options.share * len(chosen))])
+    return list(examples[parts[test]])
 
 
 @dataclass
 class Case:
+    options: argparse.Namespace
     base: str
     kind: str
-    options: argparse.Namespace
+    max_examples: str | None = None
 
     def __str__(self) -> str:
         return f"{Path(self.base).name}, {self.kind}"
@@ -64,13 +64,17 @@ class Case:
             path.with_suffix(".part").replace(path)
         return json.loads(path.read_bytes())
 
-    def train_examples(self) -> list[dict[str, Any]]:
-        return list(self.stored("data", lambda: read_examples(self.options, self.kind, False)))
+    def train_examples(self, name: str = "drafter") -> list[dict[str, Any]]:
+        limit = int(self.max_examples) if self.max_examples else None
+        examples = read_examples(self.options, self.kind, False)[:limit]
+        return list(
+            self.stored(f"{name}-data", lambda: examples[: self.options.examples if name == "drafter" else None])
+        )
 
     def _train(self, name: str, recipe: str, model: str, *words: str) -> str:
         def train() -> float:
-            self.train_examples()
-            inputs = ["--model_name_or_path", model, "--dataset_name", str(self.folder / "data.json")]
+            self.train_examples(name)
+            inputs = ["--model_name_or_path", model, "--dataset_name", str(self.folder / f"{name}-data.json")]
             start = clock()
             main(["train", recipe, *inputs, "--output_dir", str(self.folder / name), *words])
             return clock() - start
@@ -81,7 +85,8 @@ class Case:
 
     @cached_property
     def model_folder(self) -> str:
-        return self._train("model", "smollm2-135m-alpaca", self.base, *FINE_TUNE)
+        batch_size = f"--per_device_train_batch_size={self.options.batch_size}"
+        return self._train("model", "smollm2-135m-alpaca", self.base, *FINE_TUNE, batch_size)
 
     @cached_property
     def drafter(self) -> Drafter:

@@ -14,7 +14,7 @@ from benchmarks.drafter.cases import DATA, Case
 from benchmarks.measuring import Finding, Target, now, show
 from scl_hf.drafter.replay import answer_start
 
-STOCK, OURS = "stock generate", "with the drafter"
+STOCK, OURS, LOOKUP, UNDRAFTED = "stock generate", "with the drafter", "prompt lookup", "our loop, without drafts"
 TARGETS = {"gsm8k": (2.5, 1.6), "tools": (3, 1.3), "instructions": (1.5, 1.25)}
 
 
@@ -37,23 +37,27 @@ def rates(
     return {side: tokens[side] / spent[side] for side in sides} | counts
 
 
-def speed(case: Case) -> Iterator[Finding]:
-    ended, count = case.ended_answers()
-    batches = [[example["input_ids"][: answer_start(example)]] for example in ended]
-    lookups = {
-        f"prompt lookup, {n} drafts": {"prompt_lookup_num_tokens": n, "max_matching_ngram_size": 3}
-        for n in case.options.lookup_tokens
-    }
-    sides = {STOCK: {}, OURS: {"drafter": case.drafter}, **lookups}
-
+def speeds(case: Case) -> dict[str, float]:
     def measure() -> dict[str, float]:
-        rates(case, batches[-1:], {side: sides[side] for side in (STOCK, OURS)}, 0)  # to warm up
-        return rates(case, batches, sides, case.options.seconds)
+        ended, count = case.ended_answers()
+        batches = [[example["input_ids"][: answer_start(example)]] for example in ended]
+        sides = {STOCK: {}, OURS: {"drafter": case.drafter}}
+        rates(case, batches[-1:], sides, 0)  # to warm up
+        sides[UNDRAFTED] = sides[OURS] | {"draft_tokens": 0}
+        for n in case.options.lookup_tokens:
+            sides[f"{LOOKUP}, {n} drafts"] = {"prompt_lookup_num_tokens": n, "max_matching_ngram_size": 3}
+        return rates(case, batches, sides, case.options.seconds) | {"ended": len(ended), "prompts": count}
 
-    found = case.stored(f"speed-{case.dtype}", measure)
+    return dict(case.stored(f"speed-{case.dtype}", measure))
+
+
+def speed(case: Case) -> Iterator[Finding]:
+    found = speeds(case)
+    lookups = [side for side in found if side.startswith(LOOKUP)]
+    sides = [STOCK, OURS, UNDRAFTED, *lookups]
     show(
-        f"{case}, {case.dtype}: {len(ended)} of {count} answers end. {found['answers']} of those were timed, and "
-        "{} equal stock's".format(found["equal to stock's"]),
+        f"{case}, {case.dtype}: {found['ended']} of {found['prompts']} answers end. {found['answers']} of those were "
+        "timed, and {} equal stock's".format(found["equal to stock's"]),
         ("side", "tokens a second", "over stock"),
         [(side, f"{found[side]:.1f}", f"{found[side] / found[STOCK]:.2f}") for side in sides],
     )
@@ -109,23 +113,7 @@ def llama_cpp(case: Case) -> Iterator[Finding]:
                 [sys.executable, case.options.gguf_converter, case.model_folder, "--outfile", file, "--outtype", kind],
                 check=True,
             )
-        command = [
-            "llama-bench",
-            "-m",
-            file,
-            "-p",
-            "0",
-            "-d",
-            "64",
-            "-n",
-            "64",
-            "-r",
-            "3",
-            "-t",
-            str(torch.get_num_threads()),
-            "-o",
-            "json",
-        ]
+        command = ["llama-bench", "-m", file, *f"-p 0 -d 64 -n 64 -r 3 -t {torch.get_num_threads()} -o json".split()]
         return float(json.loads(subprocess.run(command, check=True, capture_output=True).stdout)[0]["avg_ts"])
 
     show(
