@@ -19,6 +19,9 @@ from scl_hf.training.hardware import default_device, has_fast_bf16
 DEVICE = default_device()
 BF16 = has_fast_bf16(DEVICE)
 SPAWN = multiprocessing.get_context("spawn")
+# A process that is forked from one with the libraries starts seconds sooner, but could not use CUDA.
+FORK = multiprocessing.get_context("forkserver") if DEVICE.type == "cpu" and platform.system() == "Linux" else SPAWN
+FORK.set_forkserver_preload(["datasets", "deepspeed", "peft", "scl_hf.cli.main", "torch._inductor.compile_fx"])
 QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -92,7 +95,7 @@ def matrix_rate() -> float:
     return 2 * size**3 / in_turns({"": lambda: torch.mm(matrix, matrix, out=product)}, 30)[""]
 
 
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+def alone(function: Callable[..., Any], *arguments: Any, context: Any = SPAWN) -> Any:
     """Run in a new process, whose memory is its own."""
-    with ProcessPoolExecutor(1, SPAWN) as pool:
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()

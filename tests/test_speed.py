@@ -28,12 +28,13 @@ def test_a_target_counts_the_cases_that_meet_it():
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_on_a_random_model_with_no_network_and_no_data():
+def test_the_benchmark_runs_on_a_random_model_with_no_network_and_no_data(tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "SCL_DATA_DIR"}
     words = ["--only", "training", "generation", "tasks", "--models=tiny", "--tokens=200", "--steps=1", "--no_compile"]
-    words += ["--methods=lora", "--sides", "defaults", "--tasks", "5 particles"]
+    words += ["--cases=gsm8k-lora", "--controls", "--try=uncompiled", "--peers=1", "--sides", "defaults"]
+    words += ["--tasks", "5 particles", f"--cache_dir={tmp_path}"]
     output = tiny.python("-m", "benchmarks.speed", *words, cwd=Path(__file__).parents[1], env=environment)
-    for measure in ("share of the matrix rate", "speed over TRL's", "time over stock generate", "share of time lost"):
+    for measure in ("the fastest tuned peer", "speed over TRL's", "time over stock generate", "share of time lost"):
         assert measure in output.rpartition("cases met")[2]
 
 

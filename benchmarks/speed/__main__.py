@@ -16,11 +16,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.measuring import BF16, DEVICE, OFFLINE, QUIET, hardware, show
-from benchmarks.speed.inputs import FILES, GPU_MODELS, SHAPES
+from benchmarks.speed.cases import CASES, UNRELATED
+from benchmarks.speed.inputs import GPU_MODELS, SHAPES
 
 PARTS = ("training", "generation", "mmlu", "tasks", "startup")
-# Each method's data, for the first model and for the others.
-DATA = {"full": (["code", "chats"], ["gsm8k"]), "lora": (["gsm8k", "chats"], ["code"])}
 CPU_MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"]
 
 
@@ -30,11 +29,17 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", choices=PARTS, default=PARTS)
     add("--data_dir", type=os.path.abspath, default=os.environ.get("SCL_DATA_DIR"), help="default: SCL_DATA_DIR")
     add("--models", nargs="+", default=models, help=f"hub ids, folders, or the shapes {', '.join(SHAPES)}")
-    add("--data", nargs="+", choices=FILES, help="default: each method meets each once or more")
-    add("--methods", nargs="+", choices=DATA, default=list(DATA))
-    add("--sides", nargs="*", default=[""], help="train only the sides whose name holds one of these words")
-    add("--tasks", nargs="+", default=[""], help="the same for the graph and image tasks")
-    add("--tokens", type=int, help="about so many a training step")
+    add("--cases", nargs="+", choices=CASES, default=list(CASES), help="of training")
+    add("--controls", nargs="*", choices=CASES, default=UNRELATED, help="the cases that time our supervised too")
+    add("--sides", nargs="*", default=[""], help="of SCLTrainer and TRL's defaults, those named with one of the words")
+    add("--peers", type=int, default=2, help="so many of the trial's fastest are timed")
+    add("--try", dest="kinds", nargs="+", default=[""], help="a trial adds only the peers named with one of the words")
+    add("--trial_only", action="store_true", help="choose and compile the peers, and time nothing")
+    add("--miniature", action="store_true", help="time the trial's models of two layers, to see that all runs")
+    add("--cache_dir", type=Path, default=Path.home() / ".cache/scl_hf/speed", help="for trials and compiled code")
+    add("--tasks", nargs="+", default=[""], help="the graph and image tasks named with one of the words")
+    add("--tokens", type=int, help="about so many a training step, where the case does not fix its size")
+    add("--enough_tokens", type=int, help="a case takes no further step once it has timed so many")
     add("--warmup", type=int, default=1 if DEVICE.type == "cpu" else 4, help="training steps that are not timed")
     add("--steps", type=int, default=3 if DEVICE.type == "cpu" else 6, help="timed steps, and repeats of all else")
     add("--new_tokens", type=int, default=32, help="to generate")
@@ -44,21 +49,15 @@ def parse() -> argparse.Namespace:
     if min(options.warmup, options.steps) < 1:
         parser.error("--warmup and --steps must be 1 or more")
     options.data_dir = options.data_dir and Path(options.data_dir)
-    options.cases = [
-        (model, data if options.data_dir else "the quickstart's rows", method)
-        for number, model in enumerate(options.models)
-        for method in options.methods
-        for data in (options.data or DATA[method][number > 0])[: None if options.data_dir else 1]
-    ]
     return options
 
 
 def main() -> None:
     options, values, failed = parse(), defaultdict(list), []
     os.environ |= QUIET | (OFFLINE if set(options.models) <= SHAPES.keys() else {})
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(options.cache_dir.resolve() / "compiled")
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"
         for part in options.only:
             print(f"Timing {part}", file=sys.stderr)
             try:

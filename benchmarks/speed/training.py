@@ -1,148 +1,182 @@
-"""SCL training beside plain fine-tuning with TRL and with the stock Trainer, on the same steps.
+"""SCL training beside plain fine-tuning with the stock Trainer and with TRL, on the same steps.
 
-A shared CPU's speed drifts, so there each side takes turns with a new `scl train`, and a ratio is the median over such
-pairs of steps. On a GPU the sides run one after another.
+A shared CPU's speed drifts, so there each side takes turns with `scl train` if both fit in memory, and a ratio is the
+median over such pairs of steps. On a GPU the sides run one after another.
 """
 
 import argparse
-import math
 import statistics
+import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import NamedTuple
 
+import psutil
 import torch
-from transformers import AutoConfig
 
-from benchmarks.measuring import BF16, DEVICE, Finding, Target, alone, matrix_rate, peak_mib, show
-from benchmarks.speed.inputs import LARGE, Row, length, linear_weights, located, steps_of
+from benchmarks.measuring import BF16, DEVICE, FORK, Finding, Target, alone, now, peak_mib, show
+from benchmarks.speed.cases import CASES, UNRELATED, Case
+from benchmarks.speed.inputs import LARGE, Row, length, linear_weights, located, miniature, steps_of
+from benchmarks.speed.peers import fastest_peers, in_miniature
 from benchmarks.speed.sides import Job, Runner, Side, Step
 from scl_hf.lm.fast.loss import FusedLoss, LogitTransform
-from scl_hf.lm.fast.prefixes import shared_prefixes
-from scl_hf.training.model import IGNORE
 
-COMMAND, CONTROL, COMPILED, DEFAULTS = "scl train", "our supervised", "SCLTrainer, torch_compile", "TRL, defaults"
-PADDING_FREE = (("padding_free", True), ("max_length", None))
-# In bf16 on a CPU, eager attention beats stock sdpa on short rows, and padding-free rows lose to sorted ones.
-CPU_PEERS = {
-    "Trainer, 2 passes, eager, compiled": Side("trainer", 2, "eager", True),
-    "Trainer, 4 passes, eager, compiled": Side("trainer", 4, "eager", True),
-    "Trainer, 2 passes, sdpa, compiled": Side("trainer", 2, "sdpa", True),
-    "TRL, 2 passes, eager, compiled": Side("trl", 2, "eager", True),
-}
-GPU_PEERS = {
-    "Trainer, 1 pass, compiled": Side("trainer", 1, None, True),
-    "Trainer, 4 passes, compiled": Side("trainer", 4, None, True),
-    # cuDNN's attention is built anew for each length.
-    "Trainer, 2 passes, padded to 128s, compiled": Side("trainer", 2, None, True, padding=128),
-    "TRL, 4 passes, compiled": Side("trl", 4, None, True),
-    "TRL, padding-free, flex attention, compiled": Side("trl", 1, "flex_attention", True, PADDING_FREE),
-}
-PEERS = CPU_PEERS if DEVICE.type == "cpu" else GPU_PEERS
-SIDES = {
-    CONTROL: Side("scl", options=(("objective", "supervised"),)),
+COMMAND, CONTROL, DEFAULTS = "scl train", "our supervised", "TRL, defaults"
+OTHERS = {
     "SCLTrainer": Side("scl"),
-    COMPILED: Side("scl", compiled=True),
+    "SCLTrainer, torch_compile": Side("scl", compiled=True),
     DEFAULTS: Side("trl defaults"),
-    **PEERS,
 }
+WARM_MICRO_BATCHES = 4  # of a peer's step that is not timed; the others are cut to a few tokens
+ROOM = 1.3  # the free memory that a second side needs, over our peak
 
 
 class Result(NamedTuple):
     rate: float  # tokens a second
-    lead: float  # of `scl train` over this side
-    first_step: float
+    leads: list[float]  # of `scl train` over this side, in each step
     peak_mib: float
 
-    def cells(self, limit: float) -> list[str]:
-        values = (self.rate, self.rate / limit, *self[1:])
-        return [f"{value:.{digits}f}" for value, digits in zip(values, (0, 2, 2, 1, 0), strict=True)]
+    @property
+    def lead(self) -> float:
+        return statistics.median(self.leads)
+
+    def lead_with_range(self) -> str:
+        return f"{self.lead:.2f}" + f" ({min(self.leads):.2f} to {max(self.leads):.2f})" * (len(self.leads) > 1)
+
+
+class Outcome(NamedTuple):
+    label: str
+    timed: list[list[Row]]
+    results: dict[str, Result]  # of the sides that did not fail
+    peer: str | None  # the fastest
+
+    def step(self) -> str:
+        return f"{len(self.timed[0])}, {statistics.mean(map(length, self.timed)):,.0f}"
 
 
 def run(options: argparse.Namespace) -> Iterator[Finding]:
-    for name, data, method in options.cases:
-        yield from _case(located(name, options.data_dir, options.scratch), name, data, method, options)
-    print(f"\nThe loss at 4,096 tokens and a vocabulary of 49,152 takes {alone(loss_memory):.0f} MiB.")
+    outcomes, failed = {}, []
+    for name in options.cases:
+        try:
+            if outcome := _case(name, CASES[name], options):
+                outcomes[name] = outcome
+                yield from _findings(CASES[name], outcome)
+        except Exception:  # the other cases take too long to lose
+            traceback.print_exc()
+            failed.append(name)
+    _summarise({name: outcome for name, outcome in outcomes.items() if outcome.peer}, options.miniature)
+    if all(name in outcomes and outcomes[name].peer for name in UNRELATED):
+        mean = statistics.geometric_mean(outcomes[name].results[outcomes[name].peer].lead for name in UNRELATED)
+        print(f"\nThe geometric mean of the first six speed-ups is {mean:.2f}.")
+        yield Target("SCL training, unrelated examples", "geometric mean of those speeds", least=1.35), mean
+    if failed:
+        raise RuntimeError(f"These cases failed: {', '.join(failed)}")
+    if outcomes:
+        memory = alone(loss_memory, context=FORK)
+        print(f"\nThe loss at 4,096 tokens and a vocabulary of 49,152 takes {memory:.0f} MiB.")
 
 
-def _case(model: str, name: str, data: str, method: str, options: argparse.Namespace) -> Iterator[Finding]:
-    weights, config = linear_weights(model), AutoConfig.from_pretrained(model)
-    # Two CPU processes must fit in memory, and one on a card of 80 GB.
+def _case(name: str, case: Case, options: argparse.Namespace) -> Outcome | None:
+    start, model_name = now(), case.model_among(options.models)
+    model = located(model_name, options.data_dir, options.scratch)
+    weights = linear_weights(model)
+    # Two CPU processes should fit in memory, and one on a card of 80 GB.
     tokens = options.tokens or ((2000 if weights < 2e8 else 1300) if DEVICE.type == "cpu" else 4096)
-    steps = steps_of(model, data, options.data_dir, tokens, options.warmup + options.steps)
-    job = Job(model, steps, method == "lora", pure_bf16=weights > LARGE)
-    results, flops = _compare(job, options)
+    steps = steps_of(model, case.data, options.data_dir, tokens, options.warmup + options.steps)
+    while sum(map(length, steps[options.warmup : -1])) >= (options.enough_tokens or sys.maxsize):
+        steps.pop()
+    job = Job(model, steps, case.lora, pure_bf16=weights > LARGE)
+    label = f"{model_name.rpartition('/')[2]}, {case.data}, {'LoRA' if case.lora else 'full'}"
+    peers = fastest_peers(label, job, case.packs, options)
+    if options.trial_only:
+        return None
 
-    limit = flops / ((4 if job.lora else 6) * weights)
-    needed = statistics.mean(
-        _needed(rows, config.vocab_size * config.hidden_size / weights) for rows in steps[options.warmup :]
-    )
+    sides = {CONTROL: Side("command", options=(("objective", "supervised"),))} if name in options.controls else {}
+    sides |= peers | {key: side for key, side in OTHERS.items() if any(word in key for word in options.sides)}
+    job = in_miniature(job, miniature(model, options.scratch)) if options.miniature else job
+    results, in_turns = _compare(job, sides, options)
+    peer = min(peers.keys() & results.keys(), key=lambda side: results[side].lead, default=None)
+    outcome = Outcome(label, job.steps[options.warmup :], results, peer)
     show(
-        f"{name}, {data}, {method}{', all weights in bf16 on every side' * job.pure_bf16}: {len(steps[0])} rows and "
-        f"{statistics.mean(map(length, steps)):,.0f} tokens a step. The matrix rate is {flops / 1e9:,.0f} GFLOP/s, "
-        f"and we make {needed:.0%} of plain fine-tuning's products.",
-        ("side", "tokens/s", "share of the matrix rate", "scl train's speed over it", "first step, s", "peak MiB"),
-        [(side, *(result.cells(limit) if result else ["failed"] * 5)) for side, result in results.items()],
+        f"{label}{', all weights in bf16 on every side' * job.pure_bf16}: {outcome.step()} sequences and tokens a "
+        f"step. The sides ran {'in turns' if in_turns else 'one after another'}, and all took {now() - start:.0f} s.",
+        ("side", "tokens/s", "scl train's speed over it", "peak MiB"),
+        [(side, f"{each.rate:,.0f}", each.lead_with_range(), f"{each.peak_mib:,.0f}") for side, each in results.items()]
+        + [(side, *["failed"] * 3) for side in sides if side not in results],
     )
-    if not (ours := results[COMMAND]):
-        return
-    what = "SCL training, LoRA" if job.lora else "SCL training, full"
-    if leads := [result.lead for side, result in results.items() if side in PEERS and result]:
-        yield Target(what, "speed over the fastest tuned peer", least=2), min(leads)
-        if compiled := results.get(COMPILED):
-            yield Target(what, "the same with torch_compile", least=2), min(leads) / compiled.lead
+    return outcome
+
+
+def _compare(job: Job, sides: dict[str, Side], options: argparse.Namespace) -> tuple[dict[str, Result], bool]:
+    """The result of each side that does not fail, and whether they took turns. Ours repeats the steps for each."""
+    warm, timed = job.steps[: options.warmup], job.steps[options.warmup :]
+
+    def started(side: Side, steps: list[list[Row]]) -> Runner:
+        runner = Runner(side, job._replace(steps=steps), options.scratch)
+        for _ in warm[1:]:
+            runner.step()
+        return runner
+
+    def take_turns(*runners: Runner) -> None:
+        for _ in timed:
+            for runner in runners:
+                runner.step()
+
+    def result(steps: list[Step], ours: list[Step]) -> Result:
+        rate = statistics.median(length(rows) / step.seconds for rows, step in zip(timed, steps, strict=True))
+        return Result(rate, [a.seconds / b.seconds for a, b in zip(steps, ours, strict=True)], steps[-1].peak_mib)
+
+    results = {}
+    with closing(started(Side("command"), warm + timed * max(1, len(sides)))) as command:
+        needed = ROOM * 2**20 * max((step.peak_mib for step in command.steps), default=0)
+        in_turns = DEVICE.type == "cpu" and bool(sides) and psutil.virtual_memory().available > needed
+        if not in_turns:
+            take_turns(command)
+            command.close()
+        for name, side in sides.items():
+            with closing(started(side, [_shortened(rows, side.passes) for rows in warm] + timed)) as runner:
+                take_turns(runner, *[command] * in_turns)
+            if command.failed:
+                break
+            if not runner.failed:
+                results[name] = result(runner.steps[-len(timed) :], command.steps[-len(timed) :])
+    if command.failed:
+        raise RuntimeError("scl train failed.")
+    ours = command.steps[-len(timed) :]
+    return {COMMAND: result(ours, ours)} | results, in_turns
+
+
+def _shortened(rows: list[Row], passes: int) -> list[Row]:
+    """The longest micro-batches warm up all that the others would. Unequal lengths keep the mask, and so the code."""
+    cut = len(rows) // passes * max(0, passes - WARM_MICRO_BATCHES)
+    return [{key: x[-8 - n % 2 :] for key, x in row.items()} for n, row in enumerate(rows[:cut])] + rows[cut:]
+
+
+def _findings(case: Case, outcome: Outcome) -> Iterator[Finding]:
+    what, results = f"SCL training, {case.kind}", outcome.results
+    if outcome.peer:
+        yield Target(what, "speed over the fastest tuned peer", least=case.least), results[outcome.peer].lead
     if defaults := results.get(DEFAULTS):
         yield Target(what, "speed over TRL's defaults", least=4), defaults.lead
-        yield Target(what, "memory over TRL's defaults", most=1), ours.peak_mib / defaults.peak_mib
+        yield Target(what, "memory over TRL's defaults", most=1), results[COMMAND].peak_mib / defaults.peak_mib
     if control := results.get(CONTROL):
-        yield Target(what, "speed over our supervised", least=0.95), control.lead
-    yield Target(what, "share of the matrix rate", least=0.5), ours.rate / limit
-    yield Target(what, "the same, of the products that we make", least=0.5), needed * ours.rate / limit
+        yield Target(what, "speed over our supervised", least=0.97), control.lead
 
 
-def _needed(rows: list[Row], projection_share: float) -> float:
-    """The share of the products that is left when shared beginnings run once, and only labels are projected."""
-    lengths = [length([row]) for row in rows]
-    prefixes = shared_prefixes(torch.tensor([token for row in rows for token in row["input_ids"]]), lengths)
-    run = sum(prefixes.own_lengths if prefixes else lengths)
-    labels = sum(label != IGNORE for row in rows for label in row["labels"])
-    return (run * (1 - projection_share) + labels * projection_share) / sum(lengths)
-
-
-def _compare(job: Job, options: argparse.Namespace) -> tuple[dict[str, Result | None], float]:
-    """Each side's result, and the matrix rate meanwhile."""
-    sides = {name: side for name, side in SIDES.items() if any(word in name for word in options.sides)}
-    # A step of two long rows has no four passes, and sdpa has a chance only there.
-    sides.pop(f"Trainer, {'4 passes, eager' if len(job.steps[0]) < 4 else '2 passes, sdpa'}, compiled", None)
-    flops = []
-
-    def together(*group: Side) -> list[list[Step]]:
-        with ExitStack() as stack:
-            runners = [stack.enter_context(closing(Runner(side, job, options.scratch))) for side in group]
-            for _ in job.steps[1:]:
-                for runner in runners:
-                    runner.step()
-                flops.extend([matrix_rate()] if DEVICE.type == "cpu" else [])
-        return [runner.steps for runner in runners]
-
-    def result(runs: list[list[Step]], ours: list[Step]) -> Result | None:
-        if not (runs := [steps for steps in runs if len(steps) == len(job.steps)]):
-            return None
-        timed = range(options.warmup, len(job.steps))
-        return Result(
-            statistics.median(length(job.steps[n]) / steps[n].seconds for steps in runs for n in timed),
-            statistics.median([runs[0][n].seconds / ours[n].seconds for n in timed if n < len(ours)] or [math.nan]),
-            statistics.median(steps[0].seconds for steps in runs),
-            statistics.median(steps[-1].peak_mib for steps in runs),
-        )
-
-    turns, results = DEVICE.type == "cpu" and bool(sides), {}
-    commands = [] if turns else together(Side("command"))
-    for name, side in sides.items():
-        own, *partner = together(side, *[Side("command")] * turns)
-        commands += partner
-        results[name] = result([own], commands[-1])
-    return {COMMAND: result(commands, commands[0])} | results, statistics.median(flops or [alone(matrix_rate)])
+def _summarise(outcomes: dict[str, Outcome], in_miniature: bool) -> None:
+    speeds, settings = [], []
+    for outcome in outcomes.values():
+        ours, peer, control = (outcome.results.get(side) for side in (COMMAND, outcome.peer, CONTROL))
+        over_control = control.lead_with_range() if control else "not timed"
+        speeds.append((outcome.label, f"{ours.rate:,.0f}", f"{peer.rate:,.0f}", peer.lead_with_range(), over_control))
+        memory = f"{ours.peak_mib:,.0f} and {peer.peak_mib:,.0f}"
+        settings.append((outcome.label, outcome.step(), len(outcome.timed), outcome.peer, memory))
+    if outcomes:
+        header = ("case", "`scl train`, tokens a second", "the peer", "speed-up", "speed over our supervised")
+        show("Training" + ", with two layers and a vocabulary cut alike" * in_miniature, header, speeds)
+        header = ("case", "sequences and tokens a step", "timed steps", "the peer", "peak MiB, ours and the peer's")
+        show("The steps and the peers", header, settings)
 
 
 def loss_memory(tokens: int = 4096, width: int = 576, vocabulary: int = 49_152) -> float:
