@@ -1,4 +1,4 @@
-"""5-shot MMLU with `scl evaluate` beside stock lm-eval at its best batch size, on the same task files.
+"""5-shot MMLU with `scl evaluate` beside stock lm-eval, on the same task files: at its defaults, and tuned.
 
 Sharing the prefix divides the tokens of these subjects by 5.0, and those of all 57 by 5.2, so they do not flatter us.
 """
@@ -13,7 +13,7 @@ import lm_eval
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from benchmarks.measuring import BF16, DEVICE, Finding, Target, alone, now, peak_mib, show
+from benchmarks.measuring import DEVICE, FORK, Finding, Target, alone, now, peak_mib, show
 from benchmarks.speed.inputs import located
 from scl_hf.compat.lm_eval_output import quiet_lm_eval
 from scl_hf.lm.evaluation.catalog import TASK_FILES
@@ -21,22 +21,25 @@ from scl_hf.lm.evaluation.evaluator import Evaluator
 from scl_hf.lm.evaluation.options import EvaluationOptions
 
 TASKS = [f"scl_mmlu_{subject}" for subject in ("abstract_algebra", "high_school_biology", "sociology")]
-DTYPES = ["float32"] * (DEVICE.type == "cpu" or not BF16) + ["bfloat16"] * BF16  # our default comes first
-BATCH_SIZES = (2, 4, 8) if DEVICE.type == "cpu" else (8, 16, 32)
+OURS, DEFAULTS = "scl evaluate", "stock lm-eval, defaults"
 
 
 class Job(NamedTuple):
     model: str
     data_dir: str
-    dtype: str
     limit: int
 
 
 class Timing(NamedTuple):
+    dtype: str
     loading: float
     answering: float
     peak_mib: float
     answers: dict[tuple[str, int], str]
+
+    @property
+    def a_question(self) -> float:
+        return self.answering / len(self.answers)
 
 
 def run(options: argparse.Namespace) -> Iterator[Finding]:
@@ -44,22 +47,26 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
         print("\nMMLU is left out: it needs --data_dir.")
         return
     name = options.models[0]
-    for dtype in DTYPES:
-        job = Job(located(name, options.data_dir, options.scratch), str(options.data_dir), dtype, options.questions)
-        mine = alone(_warmed, _ours, job)
-        peers = {
-            f"stock lm-eval, batch size {size}": alone(_warmed, partial(_stock, size), job) for size in BATCH_SIZES
-        }
-        show(
-            f"{name}, {dtype}: {len(mine.answers)} questions of MMLU",
-            ("side", "loading, s", "answering, s", "peak MiB", "answers unlike ours"),
-            [
-                (side, f"{loading:.1f}", f"{answering:.1f}", f"{peak:.0f}", len(mine.answers.items() - answers.items()))
-                for side, (loading, answering, peak, answers) in ({"scl evaluate": mine} | peers).items()
-            ],
-        )
-        fastest = min(peer.answering for peer in peers.values())
-        yield Target("5-shot MMLU", "speed over stock lm-eval", least=3), fastest / mine.answering
+    job = Job(located(name, options.data_dir, options.scratch), str(options.data_dir), options.questions)
+    ours = alone(_warmed, _ours, job, context=FORK)
+    tuned = {f"stock lm-eval, batch size {size}": partial(_stock, ours.dtype, size) for size in options.batch_sizes}
+    results = {OURS: ours} | {side: alone(_warmed, stock, job, context=FORK) for side, stock in tuned.items()}
+    fewer = job._replace(limit=options.default_questions or options.questions)
+    results[DEFAULTS] = alone(_warmed, partial(_stock, "auto", 1), fewer, context=FORK)
+    leads = {side: each.a_question / ours.a_question for side, each in results.items()}
+    show(
+        f"{name}: MMLU",
+        ("side", "dtype", "questions", "loading, s", "s a question", "our speed over it", "peak MiB", "other answers"),
+        [
+            (
+                *(side, each.dtype, len(each.answers), f"{each.loading:.1f}", f"{each.a_question:.3f}"),
+                *(f"{leads[side]:.2f}", f"{each.peak_mib:.0f}", len(each.answers.items() - ours.answers.items())),
+            )
+            for side, each in results.items()
+        ],
+    )
+    yield Target("5-shot MMLU", "speed over stock lm-eval's defaults", least=3), leads[DEFAULTS]
+    yield Target("5-shot MMLU", "the same in our dtype, at its best batch size", least=3), min(map(leads.get, tuned))
 
 
 def _warmed(side: Callable[[Job, list[str]], Timing], job: Job) -> Timing:
@@ -68,21 +75,21 @@ def _warmed(side: Callable[[Job, list[str]], Timing], job: Job) -> Timing:
 
 
 def _ours(job: Job, tasks: list[str]) -> Timing:
-    """With the default batch size and an empty cache. Hashing the model and saving the results are timed too."""
-    model, data_dir, dtype, limit = job
+    """With the defaults and an empty cache. Hashing the model and saving the results are timed too."""
+    model, data_dir, limit = job
     with tempfile.TemporaryDirectory() as folder:
         start = now()
-        options = EvaluationOptions(tasks=tasks, data_dir=data_dir, output_dir=folder, limit=limit, dtype=dtype)
+        options = EvaluationOptions(tasks=tasks, data_dir=data_dir, output_dir=folder, limit=limit)
         evaluator = Evaluator(model, options)
         loaded = now()
         answers = {(a.task, a.index): a.answer for result in evaluator.run() for a in result.answers}
-        return Timing(loaded - start, now() - loaded, peak_mib(), answers)
+        return Timing(evaluator.provenance.dtype, loaded - start, now() - loaded, peak_mib(), answers)
 
 
 @quiet_lm_eval()
-def _stock(batch_size: int, job: Job, tasks: list[str]) -> Timing:
+def _stock(dtype: str, batch_size: int, job: Job, tasks: list[str]) -> Timing:
     """What `lm_eval --model hf` runs, less its index of other tasks and its survey of the environment."""
-    model, data_dir, dtype, limit = job
+    model, data_dir, limit = job
     start = now()
     manager = TaskManager(include_path=TASK_FILES, include_defaults=False, metadata={"data_dir": data_dir})
     task_dict = manager.load(tasks)
@@ -90,4 +97,5 @@ def _stock(batch_size: int, job: Job, tasks: list[str]) -> Timing:
     loaded = now()
     samples = lm_eval.evaluate(lm=harness, task_dict=task_dict, limit=limit, bootstrap_iters=0)["samples"]
     answers = {(task, sample["doc_id"]): sample["resps"][0][0] for task in samples for sample in samples[task]}
-    return Timing(loaded - start, now() - loaded, peak_mib(), answers)
+    dtype = str(harness.model.dtype).removeprefix("torch.")
+    return Timing(dtype, loaded - start, now() - loaded, peak_mib(), answers)

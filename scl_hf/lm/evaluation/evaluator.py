@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from scl_hf.errors import InputError, require
@@ -25,11 +27,20 @@ from scl_hf.lm.evaluation.ranks import CachedRank
 from scl_hf.lm.inference import denoising_steps, load_for_inference
 from scl_hf.report.results import Result, make_output_dir
 from scl_hf.training.checkpoints import locate
+from scl_hf.training.hardware import has_fast_bf16
 
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 16
 _KEPT_GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "cache_implementation")
+
+
+def _load(name: str, options: EvaluationOptions, device: torch.device) -> tuple[Any, Any]:
+    """A CPU that multiplies bf16 in hardware runs a bf16 checkpoint as it is, as lm-eval does. None is rounded."""
+    if options.dtype is None and device.type == "cpu" and has_fast_bf16(device):
+        stored = load_for_inference(name, "auto", device)[0].dtype  # cheap, since weights are mapped and not read
+        return load_for_inference(name, "bfloat16" if stored == torch.bfloat16 else "float32", device)
+    return load_for_inference(name, options.dtype_on(device), device)
 
 
 class Evaluator:
@@ -40,9 +51,7 @@ class Evaluator:
         with quiet_lm_eval():
             self.tasks = load_tasks(options)
             self._check_questions_per_process()
-            network, tokenizer = load_for_inference(
-                name, options.dtype_on(self.processes.device), self.processes.device
-            )
+            network, tokenizer = _load(name, options, self.processes.device)
             # A task says how it decodes. A penalty or a sampler of the model's own would change its answers unseen.
             kept = {key: getattr(network.generation_config, key) for key in _KEPT_GENERATION_KEYS}
             network.generation_config = GenerationConfig(**kept)

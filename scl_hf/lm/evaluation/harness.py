@@ -6,18 +6,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from peft import PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 from transformers import GenerationConfig
 
 from scl_hf.compat.lm_eval_model import TokenLevelHFLM, TokenRequest
+from scl_hf.lm.batch_generation import generate_all
 from scl_hf.lm.batching import similar_lengths
 from scl_hf.lm.evaluation.prefix import SharedPrefix
 
 # Roughly how many tokens take as long as starting one more forward pass. A batch may hold that much padding a pass.
 PASS_IN_TOKENS = {"cpu": 32, "accelerator": 512}
+_GREEDY_KEYS = {"do_sample", "temperature", "until", "max_gen_toks"}
 
 
 class SharingLM(TokenLevelHFLM):
@@ -28,6 +31,8 @@ class SharingLM(TokenLevelHFLM):
         # A task says how it decodes. A penalty or a sampler that the model brings would change its answers unseen.
         kept = ("bos_token_id", "eos_token_id", "pad_token_id", "cache_implementation")
         model.backbone.generation_config = GenerationConfig(**{k: getattr(model.generation_config, k) for k in kept})
+        # Drafting shares no prefix, which saves more on a benchmark's long prompts and short answers.
+        (model.get_base_model() if isinstance(model, PeftModel) else model).drafter = None
         self.denoising_steps = denoising_steps
         self._progress = tqdm(disable=True)
         # Off the fast path, a cache may hold more than keys and values, and left padding may reach the state.
@@ -47,7 +52,8 @@ class SharingLM(TokenLevelHFLM):
         tasks = defaultdict(list)
         answers: dict[int, Any] = {}
         for index, request in enumerate(requests):
-            tasks[request.task_name].append(index)
+            settings = repr(request.args[1]) if request.request_type == "generate_until" else None
+            tasks[request.task_name, settings].append(index)
         with tqdm(total=len(requests), desc="Answering", disable=quiet or None) as self._progress:
             for indices in tasks.values():
                 answers.update(zip(indices, answer([requests[index] for index in indices]), strict=True))
@@ -63,8 +69,36 @@ class SharingLM(TokenLevelHFLM):
         )
 
     def _generate(self, requests: list[Any]) -> list[str]:
+        """All `requests` have the same settings."""
+        settings = normalize_gen_kwargs(requests[0].args[1], self.max_gen_toks)
+        new_tokens = settings["max_gen_toks"]
+        greedy = settings.keys() <= _GREEDY_KEYS and not settings["do_sample"] and 0 < new_tokens < self.max_length
+        if greedy and self._shares and self.denoising_steps == 1 and not self.model.config.start_from_noise:
+            return self._without_padding(requests, new_tokens, settings["until"])
+        return self._in_batches(requests, new_tokens)
+
+    def _without_padding(self, requests: list[Any], new_tokens: int, until: list[str]) -> list[str]:
+        """As `scl predict` answers: each finished sequence gives its place, with the prefix in it, to the next."""
+        stops = handle_stop_sequences(until, eos=self.tok_decode(self.eot_token_id, skip_special_tokens=False))
+        window = 2 + max(len(self.tok_encode(stop, add_special_tokens=False)) for stop in stops)  # as in lm-eval
+
+        def is_over(tokens: list[int]) -> bool:
+            text = self.tok_decode(tokens[-window:], skip_special_tokens=False)
+            return any(stop in text for stop in stops)
+
+        room = self.max_length - new_tokens
+        prompts = [self.tok_batch_encode([each.args[0]], left_truncate_len=room)[0][0].tolist() for each in requests]
+        answers = {}
+        for index, tokens in generate_all(
+            self.model, prompts, new_tokens, self.batch_size, denoising_steps=1, is_over=is_over
+        ):
+            answers[index] = postprocess_generated_text(self.tok_decode(tokens), stops, None)
+            self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
+            self._progress.update()
+        return [answers[index] for index in range(len(requests))]
+
+    def _in_batches(self, requests: list[Any], new_tokens: int) -> list[str]:
         prompts = [self.tok_encode(request.args[0]) for request in requests]
-        new_tokens = normalize_gen_kwargs(requests[0].args[1], self.max_gen_toks)["max_gen_toks"]
         self._prefix = self._shared_prefix(prompts, min(map(len, prompts)) - 1)
         answers: dict[int, str] = {}
         for batch in self._batches(prompts, passes=new_tokens):

@@ -24,7 +24,9 @@ _OF_BENCHMARKS = ("data_dir", "bbh_shots", "crass_seed", "num_fewshot", "include
 class AnswerOptions:
     max_new_tokens: int | None = option(None, f"The longest answer. Unset: {MAX_NEW_TOKENS}.")
     batch_size: int | None = option(None, "At most so many sequences at a time. Unset: 256, or 16 for benchmarks.")
-    dtype: FloatType | None = option(None, "Unset: bfloat16 where it is fast, but float32 for scores on a CPU.")
+    dtype: FloatType | None = option(
+        None, "Unset: bfloat16 where it is fast. A CPU scores in float32, but for benchmarks of a bfloat16 checkpoint."
+    )
     denoising_steps: int | None = option(None, "For generated answers. Unset: the model's.")
     dataset_columns: dict[str, str | None] | None = option(None, "As in a recipe. Unset: as the model trained.")
     dataset_text_field: str | None = option(None, "As in a recipe. Unset: as the model trained.")

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lm_eval.models.huggingface import HFLM
+from lm_eval.api.model import CacheHook
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
@@ -44,15 +44,15 @@ def saved(model, folder):
 
 @pytest.fixture
 def generated(monkeypatch):
-    """The size of each batch that reaches the model."""
-    sizes, generate = [], HFLM._model_generate
+    """Each answer that the model, and not the cache, has given."""
+    answers, keep = [], CacheHook.add_partial
 
-    def counting(self, context, *args, **kwargs):
-        sizes.append(len(context))
-        return generate(self, context, *args, **kwargs)
+    def counting(self, kind, request, answer):
+        answers.append(answer)
+        keep(self, kind, request, answer)
 
-    monkeypatch.setattr(HFLM, "_model_generate", counting)
-    return sizes
+    monkeypatch.setattr(CacheHook, "add_partial", counting)
+    return answers
 
 
 def test_the_command_saves_each_answer_and_the_protocol_in_the_models_folder(scl_folder, data_dir, tmp_path, capsys):
@@ -88,7 +88,7 @@ def test_mmlu_is_averaged_over_questions_and_bbh_over_tasks(evaluate, backbone_f
 def test_an_interrupted_run_answers_only_what_is_left(evaluate, scl_folder, generated, monkeypatch, tmp_path):
     expected = evaluate(scl_folder, "crass", output_dir=str(tmp_path / "whole"))
     generated.clear()
-    counting = HFLM._model_generate
+    counting = CacheHook.add_partial
 
     def interrupted(*args, **kwargs):
         if len(generated) == 2:
@@ -96,11 +96,11 @@ def test_an_interrupted_run_answers_only_what_is_left(evaluate, scl_folder, gene
         return counting(*args, **kwargs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(HFLM, "_model_generate", interrupted)
+        patch.setattr(CacheHook, "add_partial", interrupted)
         with pytest.raises(KeyboardInterrupt):
             evaluate(scl_folder, "crass", batch_size=2)
     assert evaluate(scl_folder, "crass") == expected
-    assert sum(generated) == 9
+    assert len(generated) == 9
 
 
 def test_other_weights_steps_or_precision_share_neither_cache_nor_result(evaluate, generated, tmp_path):
@@ -110,9 +110,22 @@ def test_other_weights_steps_or_precision_share_neither_cache_nor_result(evaluat
         evaluate(folder, "crass", limit=1, **options)
     model.scl_head.down.data[0, 0] += 1e-3
     evaluate(saved(model, folder), "crass", limit=1)
-    assert generated == [1] * 4
+    assert len(generated) == 4
     evaluate(folder.rename(tmp_path / "moved"), "crass", limit=1)
     assert len(generated) == len(results_in(tmp_path / "scores")) == 4
+
+
+@pytest.mark.parametrize(
+    ("native", "stored", "expected"),
+    [(True, "bfloat16", "bfloat16"), (True, "float32", "float32"), (False, "bfloat16", "float32")],
+)
+def test_a_cpu_scores_in_bf16_only_if_it_and_the_checkpoint_have_it(
+    evaluate, tmp_path, monkeypatch, native, stored, expected
+):
+    monkeypatch.setattr("scl_hf.lm.evaluation.evaluator.has_fast_bf16", lambda _: native)
+    folder = saved(tiny.backbone().to(getattr(torch, stored)), tmp_path / "model")
+    (result,) = evaluate(folder, "crass", limit=1, dtype=None)
+    assert result.provenance.dtype == expected
 
 
 def test_a_penalty_in_the_models_generation_config_changes_no_answer(evaluate, tmp_path):

@@ -79,10 +79,26 @@ def test_the_prefix_runs_once_and_only_scored_positions_are_projected():
     ours.model.get_input_embeddings().register_forward_hook(lambda _, x, y: embedded.append(x[0].numel()))
     ours.model.lm_head.register_forward_hook(lambda _, x, y: projected.append(y.shape[:-1].numel()))
     prompts = [f"{SHOTS}{letter}?" for letter in "abcdef"]
-    ours.generate_until(generations(prompts, max_gen_toks=1))
     ours.loglikelihood(requests("loglikelihood", [(prompt, option) for prompt in prompts for option in "AB"]))
-    assert embedded == [1 + len(SHOTS), 6 * 2] * 2
-    assert projected == [1, 6] * 2
+    assert embedded == [1 + len(SHOTS), 6 * 2]
+    assert projected == [1, 6]
+
+
+def test_greedy_answers_run_the_prefix_once_and_no_padding():
+    (ours, _), embedded = pair(), []
+    ours.model.get_input_embeddings().register_forward_hook(lambda _, x, y: embedded.append(x[0].numel()))
+    questions = [letter * count + "?" for count, letter in enumerate("abcdef", 1)]
+    ours.generate_until(generations([SHOTS + question for question in questions], max_gen_toks=1))
+    assert sum(embedded) == 1 + len(SHOTS) + sum(map(len, questions))
+
+
+def test_each_request_keeps_its_own_settings_and_stops_as_in_stock():
+    ours, stock = pair()
+    (whole,) = stock.generate_until(generations(PROMPTS[:1], until=[], max_gen_toks=12))
+    mixed = generations(until=[whole[-3:-1]], max_gen_toks=12) + generations(until=[], max_gen_toks=2)
+    expected = stock.generate_until(mixed)
+    assert ours.generate_until(mixed) == expected
+    assert len(expected[0]) < len(whole)
 
 
 def test_denoising_steps_reach_generated_answers_but_not_log_likelihoods():
