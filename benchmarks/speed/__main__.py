@@ -19,7 +19,7 @@ from benchmarks.measuring import BF16, DEVICE, OFFLINE, QUIET, hardware, show
 from benchmarks.speed.cases import CASES, UNRELATED
 from benchmarks.speed.inputs import GPU_MODELS, SHAPES
 
-PARTS = ("training", "generation", "mmlu", "tasks", "startup")
+PARTS = ("training", "generation", "mmlu", "tasks", "startup", "growth")
 CPU_MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"]
 
 
@@ -45,6 +45,10 @@ def parse() -> argparse.Namespace:
     add("--new_tokens", type=int, default=32, help="to generate")
     add("--no_compile", dest="compile", action="store_false", help="leave compiled generation out")
     add("--questions", type=int, default=20, help="of each MMLU subject")
+    add("--default_questions", type=int, help="fewer for lm-eval's defaults, which may emulate bf16")
+    add("--batch_sizes", type=int, nargs="+", default=[2, 4, 8] if DEVICE.type == "cpu" else [8, 16, 32])
+    add("--scale", type=float, default=1, help="multiplies the sizes of the inputs in the part `growth`")
+    add("--features", nargs="+", default=[""], help="of that part, those named with one of the words")
     options = parser.parse_args()
     if min(options.warmup, options.steps) < 1:
         parser.error("--warmup and --steps must be 1 or more")
