@@ -56,6 +56,12 @@ def share_contents(outer: PreTrainedModel, inner: PreTrainedModel) -> None:
     )
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether a call would only multiply by its weight. ZeRO-3, FSDP and offloading fetch the weight in that call."""
+    watched = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks or "forward" in vars(module)
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and not watched
+
+
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """A hook cannot skip a module's own work, and a new module would lose the hooks of ZeRO-3 and FSDP."""

@@ -34,6 +34,14 @@ class DenoisingHead(nn.Module):
 
     def forward(self, state: Tensor, hint: Hint) -> Tensor:
         """state [..., d] -> [..., d], in float32 at least: half precision would round a small update away."""
+        wide = state.to(torch.promote_types(state.dtype, torch.float32))
+        if not (state.is_cpu and self.training and state.ndim == 2):  # an accelerator would wait for the tokens' number
+            return wide + self._update(state, hint)
+        hinted = ((hint.t != T) | hint.value.any(-1)).nonzero()[:, 0]
+        update = self._update(state.index_select(0, hinted), Hint(hint.value[hinted], hint.t[hinted]))
+        return wide.index_add(0, hinted, update.to(wide.dtype))
+
+    def _update(self, state: Tensor, hint: Hint) -> Tensor:
         gate, up = linear(timed(hint, self.time), self.hint).chunk(2, dim=-1)
         gate = gate + linear(rms_norm(state.to(self.state.dtype), state.shape[-1:], eps=1e-6), self.state)
-        return state.to(torch.promote_types(state.dtype, torch.float32)) + linear(silu(gate) * up, self.down)
+        return linear(silu(gate) * up, self.down)

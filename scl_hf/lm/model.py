@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ from scl_hf.lm.backbone import original, stop_tokens, text_side
 from scl_hf.lm.config import SCLConfig
 from scl_hf.lm.fast.attention import restoring_attention
 from scl_hf.lm.fast.compilation import compile_layers
+from scl_hf.lm.fast.last_layer import selective_last_layer
+from scl_hf.lm.fast.lean_adapters import lean_adapters
 from scl_hf.lm.fast.lean_layers import lean_layers
 from scl_hf.lm.fast.loss import TokenScores
 from scl_hf.lm.fast.packing import PackedBatch, TokenStates
@@ -157,7 +159,9 @@ class SCLForCausalLM(BackboneWrapper):
     @contextmanager
     def while_training(self) -> Iterator[None]:
         """Afterwards the backbone is a stock model again."""
-        with ExitStack() as stack, restoring_attention(self.config.get_text_config()), lean_layers(self.get_decoder()):
+        with ExitStack() as stack, restoring_attention(self.config.get_text_config()):
+            for change in (lean_layers, lean_adapters, selective_last_layer):
+                stack.enter_context(change(self.get_decoder()))
             # DDP would wait for the gradients of an image encoder that no text reaches.
             reached = {weight for module in text_side(self.backbone) for weight in module.parameters()}
             for weight in set(self.backbone.parameters()) - reached:
@@ -248,7 +252,7 @@ class SCLForCausalLM(BackboneWrapper):
         if neftune_noise_alpha and self.training and batch and input_ids is not None:
             keys = fresh_keys(len(inputs), inputs.device) if noise_keys is None else noise_keys
             inputs = with_neftune_noise(self.get_input_embeddings()(input_ids), batch, keys, neftune_noise_alpha)
-            name, batch = "inputs_embeds", replace(batch, prefixes=None)  # with their noise, beginnings differ
+            name, batch = "inputs_embeds", batch.unshared()  # with their noise, beginnings differ
         if labels is not None:
             self.runner.losses()  # its check runs the backbone, which is best done before the batch does
             if self.training and self.config.router_weight:
@@ -256,6 +260,11 @@ class SCLForCausalLM(BackboneWrapper):
 
         only_text = not any(isinstance(value, Tensor | list) for value in kwargs.values())
         if batch and movable and (batch.has_packed_sequences or (loss_only and only_text)):
+            every_token = not loss_only or any(
+                kwargs.get(key, getattr(self.config.get_text_config(), key, False))
+                for key in ("output_router_logits", "output_hidden_states")
+            )
+            batch = batch if every_token else batch.for_loss or batch
             encoded = self.runner.encode(batch, name, inputs, position_ids is not None, **kwargs)
             output = self._unpacked_output(batch, encoded, None if loss_only else logits_to_keep)
         else:

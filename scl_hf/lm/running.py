@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.integrations import is_fsdp_managed_module
 
 from scl_hf.lm.backbone import Backbone, original
 from scl_hf.lm.fast import probe
@@ -16,12 +17,19 @@ from scl_hf.lm.fast.packing import PackedBatch, TokenStates
 
 logger = logging.getLogger(__name__)
 
+LENGTH_GROUPS = 4  # passes that the general path makes for a batch, at most
+CPU_PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 64, 1024  # as many as could be run in the fixed time that a pass takes
+
 
 @dataclass
 class Encoded:
     states: TokenStates  # the input of `lm_head`
     router_loss: Tensor | None  # a mixture of experts' load-balancing loss, if it was asked for
     hidden_states: list[TokenStates] | None  # of every layer, if they were asked for
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(x, "ds_id") for x in model.parameters()) or any(map(is_fsdp_managed_module, model.modules()))
 
 
 class Runner(Backbone):
@@ -36,9 +44,17 @@ class Runner(Backbone):
         """Why the model takes the general path, if it does."""
         return probe.packing_obstacle(self)
 
+    @cached_property
+    def ends_with_last_layer(self) -> bool:
+        return probe.ends_with_last_layer(self)
+
+    @cached_property
+    def weighs_router_loss(self) -> bool:
+        return probe.weighs_router_loss(self)
+
     def forget(self) -> None:
         """Check again, since the model has changed."""
-        for name in ("transform", "packing_obstacle", "_fused_loss"):
+        for name in ("transform", "packing_obstacle", "ends_with_last_layer", "weighs_router_loss", "_fused_loss"):
             vars(self).pop(name, None)
 
     @cached_property
@@ -74,31 +90,34 @@ class Runner(Backbone):
             if not known and not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
                 logger.warning("%s takes the general path, on padded batches: %s.", type(self.model).__name__, obstacle)
             return self._encode_padded(batch, name, inputs, packing, kwargs)
-        config = self.model.config.get_text_config()
-        # The router loss would count a shared beginning only once.
-        if not runs_per_document(config) or kwargs.get("output_router_logits"):
-            batch = replace(batch, prefixes=None)
-        with packed_arguments(batch, config, set()) as arguments:
+        config, routed = self.model.config.get_text_config(), bool(kwargs.get("output_router_logits"))
+        if not runs_per_document(config) or (routed and not self.weighs_router_loss):
+            batch = batch.unshared()
+        if not self.ends_with_last_layer:
+            batch = replace(batch, read=None)
+        with packed_arguments(batch, config, set(), routed) as arguments:
             states, outputs = self.hidden_states(**{name: batch.pack(inputs)}, **kwargs | arguments)
         places = batch.prefixes and batch.prefixes.source
         layers = outputs.get("hidden_states") and [TokenStates(layer, places) for layer in outputs.hidden_states]
         return Encoded(TokenStates(states, places), outputs.get("aux_loss"), layers)
 
-    def _encode_padded(self, batch: PackedBatch, name: str, inputs: Tensor, split: bool, kwargs: Any) -> Encoded:
-        groups, places = batch.padded_groups(split)
+    def _encode_padded(self, batch: PackedBatch, name: str, inputs: Tensor, packing: bool, kwargs: Any) -> Encoded:
+        # Sharded weights are fetched again for each pass, and a router loss is a statistic of its pass.
+        sharded = torch.distributed.is_initialized() and _is_sharded(self.model)
+        most = LENGTH_GROUPS if packing or not (sharded or kwargs.get("output_router_logits")) else 1
+        groups, places = batch.padded_groups(most, CPU_PASS_TOKENS if inputs.is_cpu else ACCELERATOR_PASS_TOKENS)
         flat, results, idle, router_loss = inputs.flatten(0, 1), [], [], None
         for index, mask in groups:
-            if len(index):
-                states, outputs = self.hidden_states(
-                    **{name: flat[index]}, attention_mask=mask.long(), use_cache=False, **kwargs
-                )
-                results.append([states, *(outputs.get("hidden_states") or ())])
-                if (loss := outputs.get("aux_loss")) is not None:
-                    loss = loss * (mask.sum() / len(places)).to(loss.device)
-                    router_loss = loss if router_loss is None else router_loss + loss
-            elif torch.distributed.is_initialized():  # sharded ranks must make the same calls, forward and backward
-                states, outputs = self.hidden_states(**{name: flat[None, :1]}, use_cache=False, **kwargs)
-                idle.append([states, *(outputs.get("hidden_states") or ())])
+            states, outputs = self.hidden_states(
+                **{name: flat[index]}, attention_mask=mask.long(), use_cache=False, **kwargs
+            )
+            results.append([states, *(outputs.get("hidden_states") or ())])
+            if (loss := outputs.get("aux_loss")) is not None:
+                loss = loss * (mask.sum() / len(places)).to(loss.device)
+                router_loss = loss if router_loss is None else router_loss + loss
+        for _ in range(most - len(groups) if sharded else 0):  # the ranks must make the same calls, both ways
+            states, outputs = self.hidden_states(**{name: flat[None, :1]}, use_cache=False, **kwargs)
+            idle.append([states, *(outputs.get("hidden_states") or ())])
         last, *layers = (
             TokenStates(torch.cat([part.flatten(0, 1) for part in parts]), places)
             for parts in zip(*results, *idle, strict=True)

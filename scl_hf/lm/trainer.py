@@ -18,7 +18,9 @@ from scl_hf.lm.adapters import CausalLMAdapter
 from scl_hf.lm.arguments import SCLTrainingArguments
 from scl_hf.lm.data import Collator
 from scl_hf.lm.data.flags import FLAG_COLUMNS
+from scl_hf.lm.fast.ordering import GroupedSteps, order_for_sharing
 from scl_hf.lm.fast.packing import PackedBatch
+from scl_hf.lm.model import SCLForCausalLM
 from scl_hf.training.base import converted_arguments
 from scl_hf.training.trainer import ConsistencyTrainer
 
@@ -39,6 +41,7 @@ class SCLTrainer(ConsistencyTrainer):
     """
 
     formatting_func: Callable[[Any], Any] | None = None
+    _steps: GroupedSteps | None = None
 
     def __init__(
         self,
@@ -71,6 +74,19 @@ class SCLTrainer(ConsistencyTrainer):
     def prepare_dataset(self, dataset: Any, split: str) -> Any:
         column = getattr(self.args, "dataset_text_field", None) or "text"
         return super().prepare_dataset(_formatted(dataset, self.formatting_func, column), split)
+
+    def get_train_dataloader(self) -> Any:
+        loader, model = super().get_train_dataloader(), self.scl_model
+        if isinstance(model, SCLForCausalLM):
+            accumulation = self.args.gradient_accumulation_steps if self.args.world_size == 1 else 1
+            # A run of format 1 goes on in the order in which it began.
+            self._steps = order_for_sharing(loader, self.train_dataset, accumulation, model.config.format_version > 1)
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if self._steps is not None:
+            self._steps.skipped = num_batches
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if alpha := self.args.neftune_noise_alpha:

@@ -50,6 +50,13 @@ def _regrouped(*args):
     return {(device_of(group[0][0][0]), dtype): group for (_, dtype), group in GROUP(*args).items()}
 
 
+def _from_the_end(tokens, offsets):
+    """Each token's document, and its place from that one's end: flash attention aligns queries and keys there."""
+    places = torch.arange(len(tokens), device=tokens.device)
+    document = (places[:, None] >= offsets).sum(1)
+    return document, places - offsets[document]
+
+
 class FakeCuda:
     """`waits` names each operation for which the host would wait, and `launches` each kernel."""
 
@@ -97,15 +104,15 @@ class FakeCuda:
 
     def _varlen(self, real):
         @functools.wraps(real)
-        def varlen_attn(q, k, v, offsets, *args, **options):
+        def varlen_attn(q, k, v, q_offsets, k_offsets, *args, **options):
             assert q.dtype == k.dtype == v.dtype in (torch.bfloat16, torch.float16)
-            assert offsets.dtype == torch.int32
+            assert q_offsets.dtype == k_offsets.dtype == torch.int32
             assert options.get("enable_gqa") or q.shape[1] == k.shape[1]
-            with self.as_one_kernel("varlen_attn", real, q, k, v, offsets, *args, **options):
-                places, (left, right) = torch.arange(len(q), device=q.device), options["window_size"]
-                document, distance = (places[:, None] >= offsets).sum(1), places[:, None] - places
-                assert args[1] == args[2] == offsets.diff().max()
-                seen = (document[:, None] == document) & (distance >= -right) & ((distance <= left) | (left < 0))
+            with self.as_one_kernel("varlen_attn", real, q, k, v, q_offsets, k_offsets, *args, **options):
+                (q_document, q_place), (k_document, k_place) = _from_the_end(q, q_offsets), _from_the_end(k, k_offsets)
+                assert args == (q_offsets.diff().max(), k_offsets.diff().max())
+                distance, (left, right) = q_place[:, None] - k_place, options["window_size"]
+                seen = (q_document[:, None] == k_document) & (distance >= -right) & ((distance <= left) | (left < 0))
                 heads = (x.transpose(0, 1)[None] for x in (q, k, v))
                 attend = torch.nn.functional.scaled_dot_product_attention
                 return attend(*heads, seen, scale=options["scale"], enable_gqa=True)[0].transpose(0, 1)

@@ -84,11 +84,16 @@ def test_the_general_path_gives_each_document_a_sequence_with_bounded_padding(se
     positions = [torch.cat([torch.arange(length) for length in lengths]) for lengths in sequences]
     positions = torch.nn.utils.rnn.pad_sequence(positions, batch_first=True, padding_value=-1)
     batch, lengths = PackedBatch.of(positions >= 0, positions), [length for each in sequences for length in each]
-    groups, places = batch.padded_groups(split=True)
+    groups, places = batch.padded_groups(4, 0)
     assert sorted(length for _, mask in groups for length in mask.sum(1).tolist()) == sorted(lengths)
     assert all((positions.flatten()[index] == torch.arange(index.shape[1]))[mask].all() for index, mask in groups)
     assert torch.equal(torch.cat([index.flatten() for index, _ in groups])[places], batch.index)
-    assert sum(mask.numel() for _, mask in groups) <= sum(max(2 * length, max(lengths) / 8) for length in lengths)
+    # No worse than the best split in two, and no split at all if a pass costs more than any padding.
+    ordered = sorted(lengths)
+    halves = min((n + 1) * length + (len(ordered) - n - 1) * ordered[-1] for n, length in enumerate(ordered))
+    assert sum(mask.numel() for _, mask in groups) <= halves
+    assert len(groups) == min(4, len(set(lengths)))
+    assert len(batch.padded_groups(4, 60 * len(lengths))[0]) == 1
 
 
 @pytest.mark.parametrize("lora", [None, LoraConfig()])

@@ -128,9 +128,10 @@ def test_neftune_noise_is_uniform_within_the_papers_bound_for_each_examples_own_
     model(**batch, loss_only=True)  # the checks at wrapping run first
     model.model.layers[0].register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0][0].detach()))
     model(**batch, loss_only=True, neftune_noise_alpha=5.0)
-    noise = seen[-1] - model.get_input_embeddings()(batch["input_ids"][batch["attention_mask"].bool()])
-    for part in noise.split([40, 10]):
-        scaled = part * (len(part) * 32) ** 0.5 / 5
+    tokens = batch["input_ids"][batch["attention_mask"].bool()][:-1]  # the last predicts nothing
+    noise = seen[-1] - model.get_input_embeddings()(tokens)
+    for part, length in zip(noise.split([40, 9]), (40, 10), strict=True):
+        scaled = part * (length * 32) ** 0.5 / 5
         assert 0.95 < scaled.abs().max() <= 1.0001
         assert (scaled.mean().item(), scaled.var().item()) == pytest.approx((0, 1 / 3), abs=0.07)
 

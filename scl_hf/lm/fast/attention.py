@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from scl_hf.lm.fast.packing import PackedBatch
 from scl_hf.training.hardware import is_half_on_ampere
 
 QUERY_BLOCK = 512  # queries at a time, where attention needs an explicit mask
+LONG_DOCUMENT = 2048  # tokens
 # Of PyTorch's padding-free kernel. Some cards have no backward pass for those from 200 to 224.
 VARLEN_HEAD_SIZES = {*range(8, 193, 8), *range(232, 257, 8)}
 # The implementations that we apply to each document, and our names for them. On padded batches they are the stock ones.
@@ -45,13 +47,20 @@ def restoring_attention(config: PreTrainedConfig) -> Iterator[None]:
 
 
 @contextmanager
-def packed_arguments(batch: PackedBatch, config: PreTrainedConfig, notes: set[str]) -> Iterator[dict[str, Any]]:
+def packed_arguments(
+    batch: PackedBatch, config: PreTrainedConfig, notes: set[str], routed: bool = False
+) -> Iterator[dict[str, Any]]:
     """The arguments of `forward` that keep the documents apart. Attention adds to `notes` what it could not honour."""
     name, positions = attention_name(config), batch.distinct(batch.position_ids[None])
     arguments: dict[str, Any] = {"position_ids": positions, "use_cache": False}
     if runs_per_document(config):
         # Without a mask, transformers would search the positions for the documents, and wait for the device.
         arguments["attention_mask"] = torch.ones_like(positions)
+        if batch.prefixes and routed:  # the router loss weighs each token by its mask: here, by the documents with it
+            source = batch.prefixes.source
+            arguments["attention_mask"] = torch.zeros_like(positions).index_add_(
+                1, source, torch.ones_like(source)[None]
+            )
         _running.packed = batch, notes
         set_attention_name(config, PER_DOCUMENT.get(name, name))
     elif "flash" in name:
@@ -65,7 +74,7 @@ def packed_arguments(batch: PackedBatch, config: PreTrainedConfig, notes: set[st
             set_attention_name(config, name)
 
 
-class _PackedMask:
+class PackedMask:
     """What layers get in place of a [tokens, tokens] mask."""
 
     def __init__(self, batch: PackedBatch, notes: set[str], window: int | None) -> None:
@@ -76,7 +85,7 @@ def _mask(name: str, **kwargs: Any) -> Any:
     if (packed := getattr(_running, "packed", None)) is None:
         return _STOCK_MASKS[name](**kwargs)
     batch, notes = packed
-    return _PackedMask(batch, notes, kwargs.get("local_size"))
+    return PackedMask(batch, notes, kwargs.get("local_size"))
 
 
 def stock_attention(name: str, module: nn.Module) -> Any:
@@ -89,7 +98,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     """The stock implementation `name`, applied to each document. [1, heads, tokens, d] -> [1, tokens, heads, d]"""
     stock = stock_attention(name, module)
-    if not isinstance(attention_mask, _PackedMask):
+    if not isinstance(attention_mask, PackedMask):
         result: tuple[Tensor, Tensor | None] = stock(module, query, key, value, attention_mask, **kwargs)
         return result
     # No short test would show a long chunk, or a choice among many keys.
@@ -118,26 +127,33 @@ def _per_document(
     def spread(heads: Tensor) -> Tensor:
         return heads if prefixes is None else prefixes.spread(heads.transpose(1, 2)).transpose(1, 2)
 
-    key, value, longest = spread(key), spread(value), max(batch.lengths)
-    if plain and value.is_cpu and value.dtype == torch.bfloat16 and longest <= (window or longest):
-        own = batch.lengths if prefixes is None else prefixes.own_lengths
-        return cpu_attention(query, key, value, own, batch.lengths, scale)
+    own_lengths = batch.lengths if prefixes is None else prefixes.own_lengths
+    # In float32, the fused kernel is as fast without a backward pass, and on long documents that need no mask.
+    trains = torch.is_grad_enabled() and value.dtype != torch.float16
+    is_long = max(own_lengths) > LONG_DOCUMENT and max(batch.lengths) <= (window or len(batch.index))
+    if plain and value.is_cpu and (value.dtype == torch.bfloat16 or (trains and not is_long)):
+        spans = prefixes.spans if prefixes else [[range(*ends)] for ends in pairwise([0, *accumulate(own_lengths)])]
+        return cpu_attention(query, key, value, spans, own_lengths, scale, window)
+    key, value = spread(key), spread(value)
     if plain and key.shape[-1] == value.shape[-1] in VARLEN_HEAD_SIZES and is_half_on_ampere(value):
-        return batch.distinct(_varlen(spread(query), key, value, batch, scale, window))
+        return _varlen(query, key, value, batch, scale, window)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         output: Tensor = stock(module, q, k, v, mask, **kwargs)[0]
         return output
 
     outputs = []
-    for q, k, v in zip(*(x.split(batch.lengths, dim=2) for x in (spread(query), key, value)), strict=True):
-        reach = window or q.shape[2]
-        outputs += [attend(q, k, v, None)] if fused and q.shape[2] <= reach else _in_blocks(attend, q, k, v, reach)
-    return batch.distinct(torch.cat(outputs, dim=1))
+    for q, k, v in zip(query.split(own_lengths, 2), *(x.split(batch.lengths, 2) for x in (key, value)), strict=True):
+        shared, reach = k.shape[2] - q.shape[2], window or k.shape[2]
+        if fused and k.shape[2] <= reach and shared <= q.shape[2]:  # idle queries cost less than a mask
+            outputs.append(attend(nn.functional.pad(q, (0, 0, shared, 0)) if shared else q, k, v, None)[:, shared:])
+        elif q.shape[2]:
+            outputs += _in_blocks(attend, q, k, v, reach)
+    return torch.cat(outputs, dim=1)
 
 
 def _in_blocks(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:
-    """Masked attention in linear memory: a long document's blocks are recomputed in the backward pass."""
+    """Masked attention of the last tokens. To keep memory linear, blocks are recomputed in the backward pass."""
 
     def block(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys = torch.arange(k.shape[2], device=q.device)
@@ -147,9 +163,10 @@ def _in_blocks(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, w
 
     if q.shape[2] <= QUERY_BLOCK:
         return [block(q, k, v)]
-    outputs = []
-    for start in range(0, q.shape[2], QUERY_BLOCK):
-        queries, keys = slice(start, start + QUERY_BLOCK), slice(max(0, start - window + 1), start + QUERY_BLOCK)
+    outputs, shared = [], k.shape[2] - q.shape[2]
+    for start in range(shared, k.shape[2], QUERY_BLOCK):
+        queries = slice(start - shared, start - shared + QUERY_BLOCK)
+        keys = slice(max(0, start - window + 1), start + QUERY_BLOCK)
         outputs.append(checkpoint(block, q[:, :, queries], k[:, :, keys], v[:, :, keys], use_reentrant=False))
     return outputs
 
@@ -165,9 +182,11 @@ def _varlen(
     else:  # torch 2.11
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     # Under autocast the rotary embedding leaves queries and keys in float32.
-    q, k, v = (x[0].transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
-    offsets, longest = batch.offsets, max(batch.lengths)
-    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
+    # Where a document has fewer queries than keys, the kernel takes them for its last tokens.
+    shared = batch.prefixes
+    own_offsets, own_lengths = (shared.own_offsets, shared.own_lengths) if shared else (batch.offsets, batch.lengths)
+    output = varlen_attn(q, k, v, own_offsets, batch.offsets, max(own_lengths), max(batch.lengths), **options)
     assert isinstance(output, Tensor)
     return output[None]
 

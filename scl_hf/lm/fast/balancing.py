@@ -1,31 +1,38 @@
 """Splitting sequences into micro-batches that cost the same: their tokens, with each shared beginning counted once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
+from scl_hf.lm.fast.prefixes import shared_length, sorted_order
 from scl_hf.training.dealing import Balance
 
 TOLERANCE = 0.01  # by which the fullest micro-batch may exceed the mean
 
 
-def balancer(dataset: Any) -> Balance | None:
-    """None unless the tokens are stored. Every rank must read the same ones."""
+def token_reader(dataset: Any) -> Callable[[list[int]], list[np.ndarray]] | None:
+    """Reads the tokens of the examples with given indices. None unless they are stored."""
     if isinstance(dataset, Dataset) and "input_ids" in dataset.column_names:
         table = dataset.select_columns("input_ids").with_format("arrow")
-        return lambda indices, size: balance(indices, table[indices]["input_ids"].to_numpy(), size)
+        return lambda indices: list(table[indices]["input_ids"].to_numpy())
     if isinstance(dataset, list):
-        return lambda indices, size: balance(indices, [dataset[index]["input_ids"] for index in indices], size)
+        return lambda indices: [np.asarray(dataset[index]["input_ids"], dtype=np.int64) for index in indices]
     return None
+
+
+def balancer(dataset: Any) -> Balance | None:
+    """Every rank must read the same tokens."""
+    read = token_reader(dataset)
+    return None if read is None else lambda indices, size: balance(indices, read(indices), size)
 
 
 def balance(indices: list[int], sequences: Sequence[Any], size: int) -> list[tuple[int, list[int]]]:
     """Cut the sorted sequences into batches, which keeps those that begin alike together, and swap to even them."""
     tokens = [np.asarray(sequence, dtype=np.int64) for sequence in sequences]
-    order = sorted(range(len(tokens)), key=lambda number: tokens[number].tobytes())
+    order = sorted_order(tokens)
     lengths, shared = np.array([len(tokens[number]) for number in order]), _shared([tokens[n] for n in order])
     batches = np.arange(len(order)).reshape(-1, size)
     while True:
@@ -37,7 +44,7 @@ def balance(indices: list[int], sequences: Sequence[Any], size: int) -> list[tup
 
 def _shared(tokens: list[np.ndarray]) -> np.ndarray:
     """[n, n]: how many first tokens two of these sorted sequences share. The diagonal is zero."""
-    neighbours = np.array([np.append(a[: len(b)] == b[: len(a)], False).argmin() for a, b in pairwise(tokens)])
+    neighbours = np.array([shared_length(a, b) for a, b in pairwise(tokens)])
     shared = np.zeros((len(tokens), len(tokens)), dtype=np.int32)
     for first in range(len(neighbours)):
         shared[first, first + 1 :] = np.minimum.accumulate(neighbours[first:])

@@ -6,6 +6,10 @@ from torch import nn
 from transformers import GradientCheckpointingLayer
 
 
+def is_dense_mlp(module: nn.Module | None) -> bool:
+    return type(module).__name__.endswith("MLP") and not hasattr(module, "experts")
+
+
 def compile_layers(decoder: nn.Module, **options: Any) -> None:
     """Compile each layer's norms and dense MLP in place.
 
@@ -14,5 +18,5 @@ def compile_layers(decoder: nn.Module, **options: Any) -> None:
     """
     for layer in decoder.modules():
         for part in layer.children() if isinstance(layer, GradientCheckpointingLayer) else ():
-            if type(part).__name__.endswith(("Norm", "MLP")) and not hasattr(part, "experts"):
+            if type(part).__name__.endswith("Norm") or is_dense_mlp(part):
                 part.compile(dynamic=True, **options)

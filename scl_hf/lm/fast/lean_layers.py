@@ -1,7 +1,7 @@
 """Keeping a decoder's activations in bf16 while it trains in mixed precision, but for the residual stream.
 
 Under autocast, stock layers take every norm and rotation through float32, and each linear layer then makes and keeps
-its own bf16 copy of the same input.
+its own bf16 copy of the same input. In float32 only the norms change, which then keep less and make fewer passes.
 """
 
 from collections.abc import Iterator
@@ -21,14 +21,14 @@ LLAMA_NORMS = {f"{name}RMSNorm" for name in _LIKE_LLAMA.split()}
 
 
 class _RMSNorm(torch.autograd.Function):
-    """The norm is measured in float32. Only the normalised input is kept, in bf16."""
+    """The norm is measured in float32. Only the normalised input is kept, in `dtype`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = x.float()
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        wide = x.to(torch.promote_types(dtype, torch.float32))
         scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + epsilon).rsqrt()
-        unit, weight = (wide * scale).bfloat16(), weight.bfloat16()
-        ctx.save_for_backward(unit, weight, scale.bfloat16())
+        unit, weight = (wide * scale).to(dtype), weight.to(dtype)
+        ctx.save_for_backward(unit, weight, scale.to(dtype))
         return unit * weight
 
     @staticmethod
@@ -38,7 +38,7 @@ class _RMSNorm(torch.autograd.Function):
         product = grad * unit
         along = (product @ weight)[..., None] / len(weight)
         grad_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        return (grad * weight).addcmul_(unit, along, value=-1).mul_(scale), grad_weight, None
+        return (grad * weight).addcmul_(unit, along, value=-1).mul_(scale), grad_weight, None, None
 
 
 def _in_bf16_training(module: nn.Module, x: Tensor) -> bool:
@@ -48,7 +48,9 @@ def _in_bf16_training(module: nn.Module, x: Tensor) -> bool:
 
 def _norm(module: Any, x: Tensor) -> Any:
     if _in_bf16_training(module, x):
-        return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
+        return _RMSNorm.apply(x, module.weight, module.variance_epsilon, torch.bfloat16)
+    if module.training and x.dtype == module.weight.dtype and x.element_size() >= 4:
+        return _RMSNorm.apply(x, module.weight, module.variance_epsilon, x.dtype)
     return type(module).forward(module, x)
 
 

@@ -1,6 +1,7 @@
 """Both loss terms, computed without ever holding a [tokens, vocabulary] tensor."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from scl_hf.training.hardware import is_half_on_ampere
 CPU_CHUNK_ELEMENTS, CPU_TILE_ELEMENTS = 3 * 2**24, 2**20
 ACCELERATOR_CHUNK_ELEMENTS = 2**27
 SUM_SLICES = 16
+GRAM_BANDS = 4
 
 
 class TokenScores(NamedTuple):
@@ -149,6 +151,16 @@ class _GramForm(torch.autograd.Function):
         return 2 * scale * projected, grad_weight, None
 
 
+def _symmetric_product(weight: Tensor) -> Tensor:
+    """W^T W, of which only the bands on and above the diagonal are multiplied."""
+    width = weight.shape[1]
+    gram = weight.new_empty(width, width)
+    for start, stop in pairwise(width * band // GRAM_BANDS for band in range(GRAM_BANDS + 1)):
+        part = weight[:, start:stop].T @ weight[:, start:]
+        gram[start:stop, start:], gram[stop:, start:stop] = part, part[:, stop - start :].T
+    return gram
+
+
 class Projection(NamedTuple):
     """The weights of `lm_head`, while they are whole."""
 
@@ -226,6 +238,9 @@ class FusedLoss:
     def logit_mse(self, first: Tensor, second: Tensor) -> Tensor:
         """The mean squared difference between the logits of `first` and of `second`, summed over tokens."""
         loss: Tensor
+        if first.is_cpu:  # a token with no hint twice adds nothing. An accelerator would wait for the others' number.
+            differing = (first != second).any(1).nonzero()[:, 0]
+            first, second = first.index_select(0, differing), second.index_select(0, differing)
         if self.transform.cap is None:
             wide = torch.promote_types(first.dtype, torch.float32)
             loss = _inside(self.lm_head, self.transform.scaled(first.to(wide) - second.to(wide)), self._linear_mse)
@@ -248,7 +263,7 @@ class FusedLoss:
     def _linear_mse(self, difference: Tensor, lm_head: Projection) -> Tensor:
         weight, product = lm_head.weight, lm_head.product
         (vocabulary, width), wide = weight.shape, _wide(product)
-        if weight.requires_grad and len(difference) < 2 * width / 3:  # 3 * tokens * V * d against 2 * V * d * d
+        if weight.requires_grad and len(difference) < 0.55 * width:  # 3 * tokens * V * d against 1.63 * V * d * d
             logits = difference.to(product) @ weight.to(product).T
             return torch.linalg.vector_norm(logits, dtype=wide).square() / vocabulary
         factor = weight.to(product) if weight.requires_grad else weight
@@ -264,8 +279,9 @@ class FusedLoss:
         state = (id(weight), version(weight), weight.device, product)
         if not weight.requires_grad and self._frozen_gram is not None and self._frozen_gram[0] == state:
             return self._frozen_gram[1]
-        w = factor.to(product)
-        gram = (w.T @ w).to(torch.float32 if product == torch.float16 else product)  # its uses would overflow fp16
+        gram = _symmetric_product(factor.to(product)).to(
+            torch.float32 if product == torch.float16 else product
+        )  # its uses would overflow fp16
         self._frozen_gram = None if weight.requires_grad else (state, gram)
         return gram
 

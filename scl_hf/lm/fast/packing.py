@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from scl_hf.lm.fast.prefixes import Prefixes, gather, shared_prefixes
 from scl_hf.training.model import IGNORE
 
-LENGTH_GROUPS = 4
+MOST_READ = 0.9  # of the tokens; above it, picking them out for the last layer costs as much as it saves
 
 
 @dataclass
@@ -28,6 +29,8 @@ class PackedBatch:
     num_tokens: Tensor  # [batch]
     num_labels: Tensor  # [batch]
     prefixes: Prefixes | None = None  # with them, the packed sequence holds each shared beginning once
+    for_loss: "PackedBatch | None" = None  # the same batch, without the tokens on which no label depends
+    read: Tensor | None = None  # the tokens of the packed sequence whose last state is read, unless it may be any
 
     @classmethod
     def of(
@@ -49,7 +52,7 @@ class PackedBatch:
         starts = (~continues).flatten()[index].nonzero()[:, 0]
         offsets = nn.functional.pad(starts, (0, 1), value=len(index))
         lengths, labelled = offsets.diff().tolist(), learned.flatten()[index].nonzero()[:, 0]
-        return cls(
+        batch = cls(
             shape=mask.shape,
             lengths=lengths,
             offsets=offsets.int(),
@@ -60,8 +63,39 @@ class PackedBatch:
             label_numbers=mask.cumsum(1)[learned],
             num_tokens=mask.sum(1),
             num_labels=learned.sum(1),
-            prefixes=None if input_ids is None else shared_prefixes(input_ids.cpu().flatten()[index], lengths),
         )
+        tokens = None if input_ids is None else input_ids.cpu().flatten()
+        for_loss = None if labels is None or not lengths else batch._trimmed()._sharing(tokens)._reading_predictors()
+        return replace(batch._sharing(tokens), for_loss=for_loss)
+
+    def _sharing(self, tokens: Tensor | None) -> "PackedBatch":
+        return self if tokens is None else replace(self, prefixes=shared_prefixes(tokens[self.index], self.lengths))
+
+    def _trimmed(self) -> "PackedBatch":
+        """Each document up to its last predictor. The longest stays whole: some rotary embeddings depend on it."""
+        whole = self.offsets.diff().long()
+        documents, lengths = torch.repeat_interleave(whole), torch.ones_like(whole)
+        lengths.scatter_reduce_(0, documents[self.predictors], self.position_ids[self.predictors] + 1, "amax")
+        lengths[whole.argmax()] = whole.max()
+        kept = self.position_ids < lengths[documents]
+        return replace(
+            self,
+            lengths=lengths.tolist(),
+            offsets=nn.functional.pad(lengths.cumsum(0), (1, 0)).int(),
+            index=self.index[kept],
+            position_ids=self.position_ids[kept],
+            predictors=(kept.cumsum(0) - 1)[self.predictors],
+        )
+
+    def _reading_predictors(self) -> "PackedBatch":
+        read = self.predictors if self.prefixes is None else self.prefixes.source[self.predictors].unique()
+        run = len(self.index if self.prefixes is None else self.prefixes.distinct)
+        return replace(self, read=read if 0 < len(read) <= MOST_READ * run else None)
+
+    def unshared(self) -> "PackedBatch":
+        """The same batch, in which every document runs its own beginning."""
+        read = None if self.read is None else self.predictors
+        return replace(self, prefixes=None, read=read, for_loss=self.for_loss and self.for_loss.unshared())
 
     def to(self, device: torch.device | str) -> "PackedBatch":
         """A copy to an accelerator does not wait for it."""
@@ -74,8 +108,8 @@ class PackedBatch:
     def _map(self, move: Callable[[Tensor], Tensor]) -> "PackedBatch":
         moved: dict[str, Any] = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
         if shared := self.prefixes:
-            moved["prefixes"] = Prefixes(move(shared.distinct), move(shared.source), shared.own_lengths)
-        return replace(self, **moved)
+            moved["prefixes"] = shared._make(move(part) if isinstance(part, Tensor) else part for part in shared)
+        return replace(self, **moved, for_loss=self.for_loss and self.for_loss._map(move))
 
     @property
     def has_packed_sequences(self) -> bool:
@@ -99,25 +133,39 @@ class PackedBatch:
         padded = torch.zeros(self.shape.numel(), device=values.device)
         return padded.index_copy_(0, self.label_index.to(values.device), values.float()).view(self.shape).sum(1)
 
-    def padded_groups(self, split: bool) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+    def padded_groups(self, most: int, overhead: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
         """Each document as a right-padded sequence of its own, for a model that cannot keep them apart.
 
-        Returns the batches, each as its tokens' places in the flattened batch and its mask, and each token's place in
-        the batches laid end to end. With `split`, a document is padded to at most twice its length, or to an eighth of
-        the longest. A group with no document is empty.
+        Returns up to `most` batches, each as its tokens' places in the flattened batch and its mask, and each token's
+        place in the batches laid end to end. A further batch is made only if it spares more padding than `overhead`.
         """
         lengths, offsets, device = torch.tensor(self.lengths), self.offsets.long(), self.offsets.device
-        halvings = (lengths.max() / lengths).log2().long().clamp(max=LENGTH_GROUPS - 1 if split else 0)
+        descending, order = lengths.sort(descending=True, stable=True)
         groups, starts, used = [], torch.zeros_like(lengths), 0
-        for group in range(LENGTH_GROUPS if split else 1):
-            members = (halvings == group).nonzero()[:, 0]
-            columns = torch.arange(max(lengths[members].tolist(), default=0))
+        for start, stop in pairwise(_cuts(descending.tolist(), most, overhead)):
+            members = order[start:stop].sort().values
+            columns = torch.arange(int(descending[start]))
             starts[members] = used + len(columns) * torch.arange(len(members))
             used += len(columns) * len(members)
             mask = columns < lengths[members, None]
             mask, members, columns = (each.to(device, non_blocking=True) for each in (mask, members, columns))
             groups.append((self.index[offsets[members, None] + columns * mask], mask))
         return groups, starts.repeat_interleave(lengths).to(device, non_blocking=True) + self.position_ids
+
+
+def _cuts(descending: list[int], most: int, overhead: int) -> list[int]:
+    """The borders of the groups, with both ends. Each new cut is the one that spares the most padding."""
+    cuts = [0, len(descending)]
+    while len(cuts) <= most:
+        saving, best = max(
+            ((descending[start] - descending[cut]) * (stop - cut), cut)
+            for start, stop in pairwise(cuts)
+            for cut in range(start, stop)
+        )
+        if saving <= overhead:
+            break
+        cuts = sorted([*cuts, best])
+    return cuts
 
 
 def layout(batch: Mapping[str, Any]) -> dict[str, PackedBatch]:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from scl_hf.compat.causal_lm import has_attention_interface, set_attention_name
 from scl_hf.lm.backbone import Backbone, is_quantized, original
 from scl_hf.lm.fast.attention import knows_documents, packed_arguments, restoring_attention, runs_per_document
+from scl_hf.lm.fast.last_layer import last_layer
 from scl_hf.lm.fast.loss import LogitTransform
 from scl_hf.lm.fast.packing import PackedBatch, TokenStates
 
@@ -66,10 +67,42 @@ def packing_obstacle(backbone: Backbone) -> str | None:
             return f"a packed sequence raises {error!r:.80} in it"
 
 
+def _documents(backbone: Backbone) -> tuple[Tensor, PackedBatch]:
+    ids = torch.tensor(DOCUMENTS, device=backbone.model.device) % backbone.model.config.get_text_config().vocab_size
+    return ids, PackedBatch.of(torch.ones_like(ids), input_ids=ids).to(ids.device)
+
+
+def ends_with_last_layer(backbone: Backbone) -> bool:
+    """Whether it runs once, and last. Some models loop over their layers, or keep one that they do not run."""
+    decoder: nn.Module = backbone.model.get_decoder()
+    if (last := last_layer(decoder)) is None:
+        return False
+    calls: list[nn.Module] = []
+    with _leaving_no_trace(backbone), ExitStack() as stack:
+        for layer in decoder.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                stack.enter_context(layer.register_forward_hook(lambda layer, *_: calls.append(layer)))
+        backbone.hidden_states(input_ids=_documents(backbone)[0][:1, :1], use_cache=False)
+    return calls.count(last) == 1 and calls[-1] is last
+
+
+def weighs_router_loss(backbone: Backbone) -> bool:
+    """Whether a router loss counts a token as often as its mask says, so that a shared beginning can run once."""
+    (ids, batch), config = _documents(backbone), backbone.model.config.get_text_config()
+    with _leaving_no_trace(backbone), packed_arguments(batch, config, set()) as arguments:
+        # The experts are chosen alike in all three passes. Raising one weight must show, and doubling all not.
+        ones = arguments.pop("attention_mask")
+        inputs = {"input_ids": batch.pack(ids), "output_router_logits": True, **arguments}
+        plain, doubled, uneven = (
+            backbone.hidden_states(**inputs, attention_mask=mask)[1].get("aux_loss")
+            for mask in (ones, 2 * ones, torch.cat([9 * ones[:, :1], ones[:, 1:]], dim=1))
+        )
+    return isinstance(plain, Tensor) and bool(torch.allclose(plain, doubled, rtol=TOLERANCE) and plain != uneven)
+
+
 def _packing_obstacle(backbone: Backbone) -> str | None:
     model, config = backbone.model, backbone.model.config.get_text_config()
-    ids = torch.tensor(DOCUMENTS, device=model.device) % config.vocab_size
-    batch, notes = PackedBatch.of(torch.ones_like(ids), input_ids=ids).to(model.device), set[str]()
+    (ids, batch), notes = _documents(backbone), set[str]()
 
     def packed(batch: PackedBatch) -> Tensor:
         with packed_arguments(batch, config, notes) as arguments:
@@ -89,7 +122,7 @@ def _packing_obstacle(backbone: Backbone) -> str | None:
 
     if runs_per_document(config):
         set_attention_name(config, "eager")  # on both sides: in half precision, two kernels round too differently
-    ours = packed(batch if runs_per_document(config) else replace(batch, prefixes=None))
+    ours = packed(batch if runs_per_document(config) else batch.unshared())
     expected = backbone.hidden_states(input_ids=ids, use_cache=False)[0].flatten(0, 1)
     rounded = torch.is_autocast_enabled(ids.device.type) or ours.element_size() < 4 or is_quantized(model)
     if not (ours - expected).float().norm() <= (HALF_TOLERANCE if rounded else TOLERANCE) * expected.float().norm():

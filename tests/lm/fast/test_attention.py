@@ -40,7 +40,7 @@ def test_a_shared_beginning_runs_once_and_changes_no_loss_or_gradient(architectu
     model.model.layers[0].mlp.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].shape[-2]))
     ids, positions = torch.tensor([[token for text in texts for token in text]]), [torch.arange(len(t)) for t in texts]
     shared = model(input_ids=ids, position_ids=torch.cat(positions)[None], labels=ids, loss_only=True).loss
-    assert seen[-1] == 8 + 2 + 3
+    assert seen[-1] == 8 + 1 + 2  # a last token predicts nothing, and only the longest document keeps it
     alone = sum(
         torch.nn.functional.cross_entropy(model(input_ids=text[None]).logits[0, :-1], text[1:], reduction="sum")
         for text in map(torch.tensor, texts)
@@ -59,6 +59,10 @@ def test_tokens_are_merged_exactly_when_all_up_to_them_is_equal(texts):
     else:
         assert [beginnings[place] for place in prefixes.distinct[prefixes.source]] == beginnings
         assert len(prefixes.distinct) == len(set(beginnings))
+        assert [[place for span in spans for place in span] for spans in prefixes.spans] == [
+            part.tolist() for part in prefixes.source.split(list(map(len, texts)))
+        ]
+        assert prefixes.own_offsets.diff().tolist() == prefixes.own_lengths
         last = [
             text[: end + 1]
             for text, own in zip(texts, prefixes.own_lengths, strict=True)
@@ -68,30 +72,33 @@ def test_tokens_are_merged_exactly_when_all_up_to_them_is_equal(texts):
 
 
 @given(
-    st.lists(st.tuples(st.integers(0, 20), st.integers(0, 30)), max_size=3),
+    st.lists(st.lists(st.tuples(st.integers(0, 1), st.integers(1, 12)), min_size=1, max_size=3), max_size=4),
     st.sampled_from([6, 2, 1]),
     st.sampled_from([0, 100]),
+    st.sampled_from([None, 1, 3, 8, 13]),
 )
-def test_cpu_attention_in_bf16_is_close_to_pytorchs_in_float64(parts, groups, key_bias):
-    own, lengths = zip(*[(queries, shared + queries) for shared, queries in [*parts, (0, 25)]], strict=True)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.01), (torch.float64, 1e-10)])
+def test_cpu_attention_on_a_tree_of_beginnings_is_pytorchs_in_float64(dtype, tolerance, runs, groups, key_bias, window):
+    texts = [[token for token, count in text for _ in range(count)] for text in runs] + [[0] * 25, [0] * 9 + [1]]
+    tree = shared_prefixes(torch.tensor([token for text in texts for token in text]), list(map(len, texts)))
+    nodes = [tuple(text[: end + 1]) for text in texts for end in range(len(text))]
+    nodes = [nodes[place] for place in tree.distinct]
+    seen = torch.tensor([[a[: len(b)] == b and len(a) - len(b) < (window or 99) for b in nodes] for a in nodes])
     generator = torch.Generator().manual_seed(0)
-    q, grad = torch.randn(2, 1, 6, sum(own), 16, generator=generator)
-    k, v = torch.randn(2, 1, groups, sum(lengths), 16, generator=generator)
-    q, k, v = inputs = [x.bfloat16().requires_grad_() for x in (q, k + key_bias, v)]
-    exact = [
-        torch.nn.functional.scaled_dot_product_attention(
-            a.double(), b.double(), c.double(), torch.ones(n, m).tril(m - n).bool(), scale=0.3, enable_gqa=True
-        )
-        for a, b, c, n, m in zip(q.split(own, 2), k.split(lengths, 2), v.split(lengths, 2), own, lengths, strict=True)
-    ]
+    q, grad = torch.randn(2, 1, 6, len(nodes), 16, generator=generator)
+    k, v = torch.randn(2, 1, groups, len(nodes), 16, generator=generator)
+    q, k, v = inputs = [x.to(dtype).requires_grad_() for x in (q, k + key_bias, v)]
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), seen, scale=0.3, enable_gqa=True
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_attention, "BLOCK", 8)
-        patch.setattr(cpu_attention, "KEPT_KEYS", 16)
+        for name, value in {"BLOCK": 8, "BF16_BLOCK": 8, "KEPT_BYTES": 12 * dtype.itemsize}.items():
+            patch.setattr(cpu_attention, name, value)
         with torch.autocast("cpu", torch.bfloat16):
-            output = cpu_attention.cpu_attention(q, k, v, own, lengths, 0.3).transpose(1, 2)
-        results = [(x, *torch.autograd.grad(x, inputs, grad.to(x.dtype))) for x in (output, torch.cat(exact, 2))]
+            output = cpu_attention.cpu_attention(q, k, v, tree.spans, tree.own_lengths, 0.3, window).transpose(1, 2)
+        results = [(x, *torch.autograd.grad(x, inputs, grad.to(x.dtype))) for x in (output, exact)]
     for ours, expected in zip(*results, strict=True):
-        assert (ours - expected).norm() <= 0.01 * expected.norm()
+        assert (ours - expected).norm() <= tolerance * expected.norm() + 1e-9
 
 
 @pytest.mark.parametrize("architecture", tiny.DENSE)
@@ -115,8 +122,8 @@ def test_no_layer_sees_padding_and_only_labelled_positions_are_projected():
         model.get_submodule(name).register_forward_pre_hook(
             lambda module, inputs, name=name: seen.update({name: inputs[0].shape[-2]})
         )
-    model(**tiny.batch((12, 7, 9), prompt=3), loss_only=True)
-    assert seen == {"model.layers.0.mlp": 28, "lm_head": 19}
+    model.eval()(**tiny.batch((12, 7, 9), prompt=3), loss_only=True)
+    assert seen == {"model.layers.0.mlp": 12 + 6 + 8, "lm_head": 19}
 
 
 class Shapes(TorchDispatchMode):
