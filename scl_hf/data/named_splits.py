@@ -67,11 +67,12 @@ class NamedSplits(Generic[E]):
         if key not in splits:
             way_out = "Set dataset_train_split." if training else "Pass --split validation, or --eval_dataset_name."
             raise InputError(f"{name} has no {key} split, only {', '.join(splits)}. {way_out}")
-        return self._side(splits[key](), held_out=split != "train") if holds_out else splits[key]()
+        examples = splits[key]()
+        return self._side(examples, options.eval_size, held_out=split != "train") if holds_out else examples
 
-    def _side(self, examples: E, *, held_out: bool) -> E:
+    def _side(self, examples: E, size: float, *, held_out: bool) -> E:
         """In a shuffled order. Which side an example is on does not depend on the run's seed."""
-        marks = mark_held_out(examples.hashes(), self.options.eval_size, seed=0)
+        marks = mark_held_out(examples.hashes(), size, seed=0)
         if not marks.any():
             raise InputError(f"{self.options.dataset_name}: all examples are the same, so none can be held out.")
         order = np.random.default_rng(0).permutation(len(examples))

@@ -50,6 +50,8 @@ def keep_splits(options: Any, identity: dict[str, Any]) -> None:
     """Split the data as the run with this `identity` did. Format 1 let a test split stand in, and has no such key."""
     if identity and hasattr(options, "test_as_validation"):
         options.test_as_validation |= identity.get("test_as_validation", True)
+    if identity and getattr(options, "spares_scarce_labels", False):  # which format 1 did not
+        options.eval_size = identity.get("eval_size")
 
 
 def resumed_identity(folder: OutputFolder, asked: str | None, overwrite: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from scl_hf.training.base import TaskTrainer
 from scl_hf.training.checkpoint_weights import ResumingTrainer
 from scl_hf.training.collation import KeyedCollator
 from scl_hf.training.config import settings_of
+from scl_hf.training.learning_rates import set_learning_rate
 from scl_hf.training.registry import default_task, get_task
 from scl_hf.training.task import Task
 
@@ -67,14 +68,9 @@ class ConsistencyTrainer(TaskTrainer, ResumingTrainer):
         optimizer: torch.optim.Optimizer = super().create_optimizer(model)
         rate = self.args.head_learning_rate
         rate = self.scl_model.new_modules_learning_rate() if rate is None else rate
-        if given or rate is None:
-            return optimizer
-        new = {id(p) for name in self.scl_model.new_modules() for p in self.scl_model.get_submodule(name).parameters()}
-        for group in list(optimizer.param_groups):
-            if moved := [weight for weight in group["params"] if id(weight) in new]:
-                group["params"] = [weight for weight in group["params"] if id(weight) not in new]
-                optimizer.add_param_group({**group, "params": moved, "lr": rate})
-        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        if not given and rate is not None:
+            head = nn.ModuleList(map(self.scl_model.get_submodule, self.scl_model.new_modules()))
+            set_learning_rate(optimizer, head.parameters(), rate)
         return optimizer
 
     def compute_loss(

@@ -10,8 +10,8 @@ SELECTIONS = ("time_consistency", "confidence", "uniform")
 _SHARES = ("first_share", "last_share", "max_confidence", "tracker_rate", "teacher_rate")
 _POSITIVE = ("tracker_temperature", "sharpening_temperature", "contrastive_temperature")
 _NOT_NEGATIVE = ("warm_rounds", "consistency_weight", "contrastive_weight", "pseudo_label_weight", "mixup_alpha")
-_SWITCHES = ("selection", "sample_selection", "balance_classes", "flip")
-SETTINGS = (*_SWITCHES, *_SHARES, *_POSITIVE, *_NOT_NEGATIVE, "augmentation_strength")
+_SWITCHES = ("selection", "sample_selection", "balance_classes", "flip", "linear_probe", "freeze_backbone")
+SETTINGS = (*_SWITCHES, *_SHARES, *_POSITIVE, *_NOT_NEGATIVE, "augmentation_strength", "head_learning_rate")
 
 
 @dataclass
@@ -23,6 +23,10 @@ class TCSSLTrainingArguments(BaseTrainingArguments):
     per_device_train_batch_size: int = option(64, "Half of it labelled, and half selected.")
     warm_rounds: int = option(3, "T0, the first rounds, on labelled images only.")
     round_size: int | None = option(None, "The images that a round trains on. Unset: twice the unlabelled ones.")
+
+    linear_probe: bool = option(False, "Start the head from a logistic regression on the labelled images' features.")
+    freeze_backbone: bool = option(False, "Train the head alone, on features that are computed once.")
+    head_learning_rate: float | None = option(None, "For the classifier's last layer. Unset: learning_rate.")
 
     selection: str = option("time_consistency", "Or confidence, or uniform.")
     sample_selection: bool = option(False, "Draw with probabilities in proportion to exp(c), and not the top k.")
@@ -49,7 +53,7 @@ class TCSSLTrainingArguments(BaseTrainingArguments):
             (_POSITIVE, lambda value: value > 0, "above 0"),
             (_NOT_NEGATIVE, lambda value: value >= 0, "0 or more"),
             (["augmentation_strength"], lambda value: 0 <= value <= 1, "from 0 to 1"),
-            (["round_size"], lambda value: value is None or value > 0, "above 0"),
+            (["round_size", "head_learning_rate"], lambda value: value is None or value > 0, "above 0"),
             (["selection"], lambda value: value in SELECTIONS, " or ".join(SELECTIONS)),
             (["objective"], lambda value: value in (None, "supervised"), "unset or supervised"),
             (["per_device_train_batch_size"], lambda value: value % 2 == 0, "even, since half is labelled"),
@@ -59,5 +63,7 @@ class TCSSLTrainingArguments(BaseTrainingArguments):
                 if not valid(value := getattr(self, name)):
                     raise InputError(f"{name} must be {expected}, not {value!r}.")
         super().__post_init__()
+        if self.freeze_backbone:
+            self.activation_checkpointing = False  # no gradient passes through the backbone
         if self.deepspeed_plugin or self.fsdp:
             raise InputError("TC-SSL keeps a whole teacher on each device, so it runs with DDP, not ZeRO or FSDP.")

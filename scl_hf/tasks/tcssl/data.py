@@ -1,7 +1,7 @@
 """The images that a recipe asks for: in class folders or in tables, and with labels hidden for an experiment."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -24,13 +24,38 @@ from scl_hf.tasks.tcssl.folders import UNLABELLED, folder_labels
 
 logger = logging.getLogger(__name__)
 
+# Unasked, this share of the labelled images is held out, but only if the rarest class has so many.
+HELD_OUT_SHARE, PLENTY = 0.1, 50
+
 Splits = dict[str, Callable[[], ImageSet]]
 
 
 @dataclass(kw_only=True)
 class ImageOptions(SplitOptions):
+    eval_size: float | None = option(  # type: ignore[assignment]
+        None, f"The share or number of labels held out; 0 for none. Unset: a tenth if each class has {PLENTY}, else 0."
+    )
     unlabelled_dataset_name: str | None = option(None, "More images, whose labels, if any, are not read.")
     labelled_samples: int | None = option(None, "Keep only so many labels, equally many a class, and hide the rest.")
+
+    def __post_init__(self) -> None:
+        if (self.eval_size or 0) < 0:
+            raise InputError(f"eval_size must be a share or a number, or 0 for none, not {self.eval_size}.")
+
+    @property
+    def spares_scarce_labels(self) -> bool:
+        return self.eval_size is None
+
+
+class LabelledSplits(NamedSplits[ImageSet]):
+    """The validation split may be empty."""
+
+    def _side(self, examples: ImageSet, size: float | None, *, held_out: bool) -> ImageSet:
+        if size is None:
+            size = HELD_OUT_SHARE * (min(Counter(item.label for item in examples.items).values()) >= PLENTY)
+        if not size:
+            return replace(examples, items=[]) if held_out else examples
+        return super()._side(examples, size, held_out=held_out)
 
 
 class ImageData:
@@ -38,7 +63,7 @@ class ImageData:
 
     def __init__(self, options: ImageOptions, processor: Any) -> None:
         self.options, self.splits = options, cache(partial(_splits, processor=processor))
-        self.labelled = NamedSplits(options, self._labelled_splits)
+        self.labelled = LabelledSplits(options, self._labelled_splits)
 
     def _labelled_splits(self, name: str, config: str | None) -> Splits:
         def of(key: str, opener: Callable[[], ImageSet]) -> ImageSet:

@@ -117,6 +117,8 @@ class ImageSet:
 class Examples(Dataset[dict[str, Any]]):
     """The labelled images, then the others, whose label is -100. The sampler's indices come with a key."""
 
+    features: np.ndarray | None = None  # once set, an example has these in place of its image
+
     def __init__(self, images: ImageSet, class_names: Sequence[str]) -> None:
         known, unknown = (images.where(labelled=labelled).items for labelled in (True, False))
         numbers: dict[Any, int] = {None: IGNORE} | {number: number for number in range(len(class_names))}
@@ -136,5 +138,14 @@ class Examples(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int | tuple[int, int]) -> dict[str, Any]:
         index, *key = index if isinstance(index, tuple) else (index,)
+        inputs = {"image": self.image(index)} if self.features is None else {"features": self.features[index]}
+        return inputs | {"label": self.labels[index]} | ({"key": key[0]} if key else {})
+
+    def image(self, index: int) -> np.ndarray:
         file, position = self.places[index]
-        return {"image": _opened(file)[position], "label": self.labels[index]} | ({"key": key[0]} if key else {})
+        image: np.ndarray = _opened(file)[position]
+        return image
+
+    def images(self, count: int | None = None) -> list[np.ndarray]:
+        """The first `count`, or all. They stay on disk until they are read."""
+        return [self.image(index) for index in range(len(self))[:count]]

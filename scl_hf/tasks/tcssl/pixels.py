@@ -1,11 +1,12 @@
 """Images at the size that a model takes, kept on disk as bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from PIL import Image
 from torch import Tensor
 
@@ -39,10 +40,17 @@ class Scale:
         return (255 * (values - self.black) / self.span).round().clamp(0, 255).byte()
 
 
-def square_processor(side: int, mean: list[float], deviation: list[float]) -> Any:
+def image_hashes(images: Iterable[np.ndarray]) -> Tensor:
+    """A number for each image, from its bytes at the model's size."""
+    digests = [xxhash.xxh3_64_intdigest(np.ascontiguousarray(image).data) for image in images]
+    return torch.from_numpy(np.array(digests, np.uint64).view(np.int64))
+
+
+def square_processor(side: int, mean: list[float], deviation: list[float], interpolation: str) -> Any:
     from transformers import ViTImageProcessor
 
-    return ViTImageProcessor(size={"height": side, "width": side}, image_mean=mean, image_std=deviation)
+    size, resample = {"height": side, "width": side}, Image.Resampling[interpolation.upper()]
+    return ViTImageProcessor(size=size, image_mean=mean, image_std=deviation, resample=resample)
 
 
 def processed(processor: Any, images: list[Image.Image]) -> Tensor:

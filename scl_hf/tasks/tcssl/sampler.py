@@ -51,7 +51,8 @@ class TimeConsistencySampler(Sampler[tuple[int, int]]):
         if args.selection == "uniform":
             scores = gumbel
         else:
-            scores = tracker.consistency if args.selection == "time_consistency" else confidence.log()
+            only_the_probe = args.linear_probe and tracker.updates == 1  # nothing to compare its predictions with
+            scores = confidence.log() if args.selection == "confidence" or only_the_probe else tracker.consistency
             # With Gumbel noise the top k are a sample without replacement. A trace of it breaks ties.
             scores = scores + gumbel * (1 if args.sample_selection else 1e-9)
         (eligible,) = ((confidence <= args.max_confidence) | (tracker.updates == 0)).nonzero(as_tuple=True)

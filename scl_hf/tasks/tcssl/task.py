@@ -1,27 +1,35 @@
 """The TC-SSL task, for the trainer and the commands."""
 
-from collections.abc import Callable, Mapping
+import logging
+import shlex
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
+from scl_hf.compat.hub_files import find_file
 from scl_hf.data.options import option
-from scl_hf.errors import InputError, require
+from scl_hf.errors import InputError, one_line, require
 from scl_hf.report.scoring import Scores, SplitScorer
 from scl_hf.tasks.tcssl.arguments import TCSSLTrainingArguments
 from scl_hf.tasks.tcssl.collator import TCSSLDataCollator
 from scl_hf.tasks.tcssl.data import ImageData, ImageOptions, class_names
 from scl_hf.tasks.tcssl.examples import Examples, ImageSet
+from scl_hf.tasks.tcssl.features import Backbone
 from scl_hf.tasks.tcssl.losses import LOGGED
 from scl_hf.tasks.tcssl.networks import PRESETS, ConvNetConfig, ConvNetForImageClassification
 from scl_hf.tasks.tcssl.pixels import Scale, square_processor
 from scl_hf.tasks.tcssl.prediction import ClassPredictor
+from scl_hf.tasks.tcssl.probe import PROBE, LinearProbe
 from scl_hf.tasks.tcssl.quality import GROUPS
 from scl_hf.tasks.tcssl.trainer import TCSSLTrainer
 from scl_hf.training.checkpoints import locate
 from scl_hf.training.task import LoggedPlot, Setup, Task
+
+logger = logging.getLogger(__name__)
 
 USAGE = """from transformers import pipeline
 
@@ -62,19 +70,34 @@ class TCSSLOptions(ImageOptions):
     image_size: int | None = option(
         None, "Resize images to squares of this side. Unset: as the model's processor does."
     )
+    interpolation: str = option("bilinear", "Or bicubic: how images are resized to image_size.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.image_size is not None and self.image_size < 8:
             raise InputError(f"image_size must be 8 or more, not {self.image_size}.")
+        if self.interpolation not in ("bilinear", "bicubic"):
+            raise InputError(f"interpolation must be bilinear or bicubic, not {self.interpolation!r}.")
 
 
 class ClassScorer(SplitScorer):
     def load_examples(self, task: Task, model: Any, processor: Any, options: Any, args: Any, settings: Any) -> Any:
-        return ImageData(options, processor).labelled.load(settings.split, settings.limit)
+        images = ImageData(options, processor).labelled.load(settings.split, settings.limit)
+        return (images, options) if len(images) else None
 
     def score(self, trainer: Any, examples: Any, settings: Any) -> Scores:
-        return {settings.split: trainer.scores(examples)}
+        (images, options), model, args = examples, trainer.model, trainer.args
+        prepared = trainer.prepare_dataset(images, "test")
+        table = {settings.split: trainer.scores(prepared)}
+        if args.linear_probe and (file := find_file(model.name_or_path, PROBE)):
+            try:  # the probe belongs to the backbone as it was before training
+                base = model if args.freeze_backbone else _load_model(options, list(model.config.id2label.values()))
+            except (OSError, InputError) as error:
+                logger.warning("The linear probe is not scored, for want of the base model: %s", one_line(error))
+            else:
+                backbone = Backbone(base.to(args.device), trainer.processing_class, args)
+                table["linear probe"] = LinearProbe(**load_file(file)).scores(*backbone.labelled(prepared))
+        return table
 
 
 class TCSSLTask(Task):
@@ -92,20 +115,24 @@ class TCSSLTask(Task):
         train, held_out = data.training(args.seed_for_data), data.labelled.load("validation")
         names = class_names(train)
         _examples(train, names, args, "train")
-        _examples(held_out, names, args, "eval")
+        if len(held_out):
+            _examples(held_out, names, args, "eval")
+        if args.linear_probe and (options.model_name_or_path in PRESETS or not options.pretrained):
+            raise InputError("linear_probe needs pretrained weights. Set it to false, or name a pretrained model.")
         return Setup(
             load_model=lambda: _load_model(options, names),
             train_dataset=train,
-            eval_dataset=held_out,
+            eval_dataset=held_out or None,
             processing_class=processor,
             fingerprint=ImageSet.fingerprint,
+            after_training=_against_the_probe,
         )
 
     def preview(self, options: TCSSLOptions, args: Any) -> str:
         setup = self.build(options, args)
         examples, held_out = (
             Examples(setup.train_dataset, names := class_names(setup.train_dataset)),
-            setup.eval_dataset,
+            setup.eval_dataset or [],
         )
         counts = [f"{examples.labels.count(number):>7,} {name!r}" for number, name in enumerate(names)]
         return "\n".join([f"{examples.unlabelled:,} unlabelled, {len(held_out):,} held out, and labelled:", *counts])
@@ -137,13 +164,24 @@ class TCSSLTask(Task):
         return {"pipeline_tag": "image-classification"}, USAGE.format(repo_id=repo_id, trust=trust)
 
 
+def _against_the_probe(trainer: TCSSLTrainer) -> Iterator[str]:
+    if trainer.probe_scores:
+        trained, probe = trainer.state.log_history[-1]["eval_accuracy"], trainer.probe_scores["accuracy"]
+        yield f"Held-out accuracy: {probe:.1%} for the linear probe, and {trained:.1%} after training."
+    elif trainer.probe is not None:
+        yield (
+            "No labels were held out. Once you have more, this scores the model beside its linear probe:\n"
+            f"scl evaluate {shlex.quote(str(trainer.args.output_dir))} --eval_dataset_name FOLDER"
+        )
+
+
 def _load_processor(options: TCSSLOptions) -> Any:
     require("torchvision", "vision")
-    name, side = options.model_name_or_path, options.image_size
+    name, side, how = options.model_name_or_path, options.image_size, options.interpolation
     if name in PRESETS:
-        return square_processor(side or ConvNetConfig(**PRESETS[name]).image_size, [0.47] * 3, [0.25] * 3)
+        return square_processor(side or ConvNetConfig(**PRESETS[name]).image_size, [0.47] * 3, [0.25] * 3, how)
     processor = AutoImageProcessor.from_pretrained(locate(name), trust_remote_code=False)
-    return processor if side is None else square_processor(side, *Scale(processor).mean_and_deviation())
+    return processor if side is None else square_processor(side, *Scale(processor).mean_and_deviation(), how)
 
 
 def _load_model(options: TCSSLOptions, names: list[str]) -> Any:
