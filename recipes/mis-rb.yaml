@@ -10,6 +10,8 @@ temperature: 0.4
 noise_schedule: cosine
 hint_dropout: 0.05
 label_passes: 2
+guess_hints: true
+hint_span: [600, 400]
 
 max_steps: 8000
 per_device_train_batch_size: 4

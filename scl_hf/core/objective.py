@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from scl_hf.core.noise import GuessNoise, Hint, Noise, T
+from scl_hf.core.noise import Hint, Noise, T
 from scl_hf.core.randomness import integers, split
 
 Prediction = TypeVar("Prediction")
@@ -54,29 +54,28 @@ class Objective:
 
     def from_first_guess(
         self,
-        labels: Tensor,
+        start: Hint,
         keys: Tensor,
         *,
-        start: Tensor,
-        schedule: str,
         denoise: Callable[[Hint], Prediction],
         choose: Callable[[Prediction], Tensor],
+        corrupt: Callable[[Tensor, Tensor, Tensor], Tensor],
         label_loss: Callable[[Prediction], Tensor],
         consistency_loss: Callable[[Prediction, Prediction], Tensor],
     ) -> Terms:
-        """The same loss for the hints that prediction really meets, where a later step is hinted with a guess.
+        """The same loss for the hints that prediction really meets, which hold the model's own mistakes.
 
-        The first hint is `start`, which owes nothing to the labels. The second is the labels, noised towards the guess
-        that the model makes from `start`. These two are not exchangeable, so both predictions are scored.
+        The first hint is `start`. The second is `corrupt(guess, t, keys)` at a uniform time, for the guess that the
+        model makes from `start`. These two are not exchangeable, so both predictions are scored.
         """
-        first = denoise(Hint(start, torch.full_like(keys, T)))
+        first = denoise(start)
         with torch.no_grad():
-            noise = GuessNoise(choose(first), schedule=schedule)
+            guess = choose(first)
         for_time, for_noise = split(keys, 2).unbind(-1)
         t = 1 + integers(for_time, T)
-        second = denoise(Hint(noise.corrupt(labels, t, for_noise), t))
+        second = denoise(Hint(corrupt(guess, t, for_noise), t))
         label = (label_loss(first) + label_loss(second)) / 2
-        return self._terms(label, consistency_loss(first, second), torch.ones_like(keys, dtype=torch.bool))
+        return self._terms(label, consistency_loss(first, second), start.t == T)
 
     def _terms(self, label: Tensor, consistency: Tensor, dropped: Tensor) -> Terms:
         return Terms(2 * self.label_weight * label + self.consistency_weight * consistency, label, consistency, dropped)

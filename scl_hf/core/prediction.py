@@ -1,12 +1,14 @@
 """Multistep prediction (Algorithm 2)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
 from scl_hf.core.noise import Hint, Noise, T
 from scl_hf.core.randomness import fold
 from scl_hf.errors import InputError
+
+ALL_TIMES = (T, 0)
 
 
 def check_denoising_steps(*counts: int | None) -> None:
@@ -16,10 +18,11 @@ def check_denoising_steps(*counts: int | None) -> None:
             raise InputError(f"denoising_steps must be a whole number from 1 to {T}, not {steps!r}.")
 
 
-def denoising_times(steps: int) -> list[int]:
-    """Evenly spaced times from T down: five steps give 1000, 800, 600, 400, 200."""
+def denoising_times(steps: int, span: Sequence[int] = ALL_TIMES) -> list[int]:
+    """T, then times evenly spaced within `span`. Five steps give 1000, 800, 600, 400, 200 by default."""
     check_denoising_steps(steps)
-    return [T * (steps - step) // steps for step in range(steps)]
+    high, low = span
+    return [T, *(low + (high - low) * (steps - step) // steps for step in range(1, steps))]
 
 
 def multistep(
@@ -30,6 +33,7 @@ def multistep(
     noise: Noise,
     denoise: Callable[[Hint], Tensor],
     choose: Callable[[Tensor], Tensor],
+    span: Sequence[int] = ALL_TIMES,
 ) -> Iterator[Tensor]:
     """Yield the prediction of every step, beginning with `first`, the one made at t = T.
 
@@ -37,6 +41,6 @@ def multistep(
     """
     prediction = first
     yield prediction
-    for t in denoising_times(steps)[1:]:
+    for t in denoising_times(steps, span)[1:]:
         prediction = denoise(noise.hint_at(choose(prediction), t, fold(keys, t)))
         yield prediction

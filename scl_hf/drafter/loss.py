@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from scl_hf.core import Hint, Terms, fold
+from scl_hf.core import GuessNoise, Hint, T, Terms, fold
 from scl_hf.core.randomness import uniform
 from scl_hf.drafter.copying import prompt_lookup
 from scl_hf.drafter.head import Blocks
@@ -83,14 +83,17 @@ def drafter_loss(drafter: Drafter, embed: Embed, lesson: Lesson, keys: Tensor) -
     def denoise_hint(hint: Hint) -> tuple[Tensor, Tensor]:
         return denoise(hint.value)
 
+    def text_with_mistakes(guess: Tensor, t: Tensor, keys: Tensor) -> Tensor:
+        return GuessNoise(guess, schedule=config.noise_schedule).corrupt(targets.text.flatten(0, 1), t, keys)
+
     if config.objective == "scl" and drafter.training:
+        block_keys = fold(fold(keys, 1)[:, None], targets.anchors).flatten()
         terms = config.scl_objective().from_first_guess(
-            targets.text.flatten(0, 1),
-            fold(fold(keys, 1)[:, None], targets.anchors).flatten(),
-            start=start.flatten(0, 1),
-            schedule=config.noise_schedule,
+            Hint(start.flatten(0, 1), torch.full_like(block_keys, T)),
+            block_keys,
             denoise=denoise_hint,
             choose=lambda prediction: drafter.best(blocks, prediction[0], 1)[0].view(-1, slots),
+            corrupt=text_with_mistakes,
             label_loss=lambda prediction: label_loss(prediction).sum(),
             consistency_loss=lambda first, second: ((first[0] - second[0]).square().sum(-1) * targets.weights).sum(),
         )

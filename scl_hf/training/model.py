@@ -1,6 +1,6 @@
 """The base classes of SCL models."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from scl_hf.core import Hint, Noise, Terms, fresh_keys, multistep
+from scl_hf.core import ALL_TIMES, Hint, Noise, Terms, fresh_keys, multistep
 from scl_hf.training.config import SCLModelConfig
 
 IGNORE = -100  # a label that counts in no loss
@@ -133,6 +133,14 @@ class SCLModel(SCLPreTrainedModel):
         """More evaluation totals, one row an example, for `Task.metrics`."""
         return {}
 
+    def scl_terms(self, labels: Tensor, keys: Tensor, **functions: Any) -> Terms:
+        """The objective of a batch. `functions` are the `denoise` and the two losses that `Objective` takes."""
+        return self.config.scl_objective()(labels, keys, noise=self.noise(), **functions)
+
+    def hint_span(self) -> Sequence[int]:
+        """The times between which the hints of prediction fall, after the first."""
+        return ALL_TIMES
+
     @contextmanager
     def predicting(self) -> Iterator[None]:
         """Evaluation mode without gradients. Training leaves a model in the mode in which BatchNorm would change."""
@@ -151,7 +159,7 @@ class SCLModel(SCLPreTrainedModel):
         like, noise, denoise = self.empty_labels(features), self.noise(), partial(self.denoise, features)
         keys = torch.zeros(len(like), dtype=torch.long, device=like.device) if keys is None else keys
         first = denoise(noise.start(like, keys, from_noise=self.config.start_from_noise))
-        return multistep(first, keys, steps, noise=noise, denoise=denoise, choose=self.choose)
+        return multistep(first, keys, steps, noise=noise, denoise=denoise, choose=self.choose, span=self.hint_span())
 
     def diagnostic_cases(self, batch: Mapping[str, Tensor], number: int) -> Iterator[DiagnosticCase]:
         labels = batch["labels"]
@@ -194,10 +202,9 @@ class SCLModel(SCLPreTrainedModel):
             "examples": labels.new_ones(len(labels)).long(),
         }
         if hinted:
-            terms = self.config.scl_objective()(
+            terms = self.scl_terms(
                 labels,
                 fresh_keys(len(labels), labels.device) if noise_keys is None else noise_keys,
-                noise=self.noise(),
                 denoise=partial(self.denoise, features),
                 label_loss=lambda prediction: self.label_loss(prediction, labels).sum(),
                 consistency_loss=lambda first, second: (self.consistency_loss(first, second, labels) * labelled).sum(),

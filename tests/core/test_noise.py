@@ -96,6 +96,15 @@ def test_multistep_renoises_its_own_answer_at_the_papers_times():
     assert hints[-1].value.mean().item() == pytest.approx(30 * math.sqrt(alpha_bar), abs=0.02)
 
 
+def test_later_times_are_evenly_spaced_within_their_span():
+    random = np.random.default_rng(0)
+    for steps in random.integers(1, T + 1, 50).tolist():
+        low, high = sorted(random.choice(T + 1, 2, replace=False).tolist())
+        first, *later = denoising_times(steps, (high, low))
+        assert first == T
+        assert later == pytest.approx(np.linspace(high, low, steps + 1)[1:-1] - 0.5, abs=0.501)
+
+
 @pytest.mark.parametrize("steps", [0, -1, 1001, 2.5])
 def test_an_impossible_number_of_steps_is_refused(steps):
     with pytest.raises(ValueError, match="denoising_steps"):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from scl_hf.core import GaussianNoise, Objective
+from scl_hf.core import GaussianNoise, GuessNoise, Hint, Objective, T
 
 
 def run(objective, weight, count):
@@ -52,12 +52,11 @@ def test_the_second_hint_is_the_label_giving_way_to_the_first_guess(schedule):
         return hint.value + 1
 
     terms = Objective(label_weight=0.7, consistency_weight=3).from_first_guess(
-        labels,
+        Hint(start, torch.full((len(labels),), T)),
         torch.arange(len(labels)),
-        start=start,
-        schedule=schedule,
         denoise=denoise,
         choose=lambda prediction: prediction,
+        corrupt=lambda guess, t, keys: GuessNoise(guess, schedule=schedule).corrupt(labels, t, keys),
         label_loss=lambda prediction: (prediction - labels).square().sum(),
         consistency_loss=lambda first, second: (first - second).square().sum(),
     )

@@ -1,6 +1,7 @@
 """`SCLForIndependentSet`: how likely each node is to be in a largest independent set."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoModel
+from transformers.utils import CONFIG_NAME
 
-from scl_hf.core import CategoricalNoise, Hint, T, fold
+from scl_hf.core import CategoricalNoise, Hint, T, Terms, fold
 from scl_hf.core.randomness import uniform
 from scl_hf.tasks.mis.batch import GraphBatch, as_example, collate
 from scl_hf.tasks.mis.config import IndependentSetConfig
@@ -57,6 +59,12 @@ class SCLForIndependentSet(SCLModel):
         if isinstance(module, nn.Linear | nn.Embedding | nn.BatchNorm1d | nn.LayerNorm):
             module.reset_parameters()  # transformers' deviation of 0.02 is for far wider layers
 
+    def for_checkpoint(self, trained: nn.Module, folder: Path) -> None:
+        """A run ends with the hints that it began with, even if its recipe has gained these keys since."""
+        if (folder / CONFIG_NAME).is_file():  # an adapter's checkpoint has none
+            stored = IndependentSetConfig.from_pretrained(folder)
+            self.config.guess_hints, self.config.hint_span = stored.guess_hints, stored.hint_span
+
     def compile_regions(self, **options: Any) -> None:
         for layer in self.network.layers:
             layer.compile(dynamic=True, **options)
@@ -91,6 +99,17 @@ class SCLForIndependentSet(SCLModel):
 
     def choose(self, prediction: Heatmap) -> Tensor:
         return prediction.sample(self.config.temperature).long()
+
+    def scl_terms(self, labels: Tensor, keys: Tensor, **functions: Any) -> Terms:
+        """With `guess_hints`, two steps of a chain that starts from the noised label."""
+        if not self.config.guess_hints:
+            return super().scl_terms(labels, keys, **functions)
+        noise, objective = self.noise(), self.config.scl_objective()
+        [(start, _)] = noise.draw(labels, fold(keys, 0)[None], objective.hint_dropout)
+        return objective.from_first_guess(start, fold(keys, 1), choose=self.choose, corrupt=noise.corrupt, **functions)
+
+    def hint_span(self) -> list[int]:
+        return self.config.hint_span
 
     def scores(self, prediction: Heatmap, labels: Tensor) -> Totals:
         return set_totals(prediction.greedy().sum(1), (labels == 1).sum(1))

@@ -15,6 +15,7 @@ from scl_hf.data.options import option
 from scl_hf.errors import InputError
 from scl_hf.report.scoring import Scores, ScoringOptions
 from scl_hf.tasks.mis.batch import Example, GraphBatch, as_graph, batches, collate
+from scl_hf.tasks.mis.config import check_hint_span
 from scl_hf.tasks.mis.graph import Graph
 from scl_hf.tasks.mis.model import CHAINS, SCLForIndependentSet, set_totals
 from scl_hf.tasks.mis.solvers import kamis, minimum_degree
@@ -24,11 +25,13 @@ from scl_hf.tasks.mis.solvers import kamis, minimum_degree
 class SetScoringOptions(ScoringOptions):
     chains: int = option(CHAINS, "How many chains to take the best of.")
     temperature: float | None = option(None, "Of the sets that are sampled. Unset: the model's.")
+    hint_span: list[int] | None = option(None, "The noise levels between which hints fall. Unset: the model's.")
     optima: str | None = option(None, "A table of graph files and their optima, to score on in place of a split.")
     solver_seconds: float = option(0.02, "KaMIS's time for a graph. 0 leaves out the classical solvers.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_hint_span(self.hint_span)
         if self.chains < 1 or self.solver_seconds < 0 or (self.temperature is not None and self.temperature <= 0):
             raise InputError("--chains must be 1 or more, --solver_seconds 0 or more, and --temperature above 0.")
 
@@ -43,6 +46,7 @@ Found = tuple[list[int], float]  # each graph's size, and the seconds spent
 def score_sets(model: SCLForIndependentSet, examples: Sequence[Example], args: Any, settings: Any) -> Scores:
     """Each rank takes its share of the graphs. Seconds are summed over ranks."""
     model.config.temperature = settings.temperature or model.config.temperature
+    model.config.hint_span = settings.hint_span or model.config.hint_span
     mine = examples[args.process_index :: args.world_size]
     rows: dict[str, Found] = {}
     for steps in settings.denoising_steps or [model.config.denoising_steps]:

@@ -33,6 +33,8 @@ class IndependentSetOptions(GraphOptions, ModelOptions):
     layer_repeats: int | None = option(None, "How often the light network applies each layer in a row. Unset: 1.")
     size_weight: float | None = option(None, "The weight of a reward for large sets without conflicts. Unset: 0.")
     temperature: float | None = option(None, "Of the sets that are sampled. Unset: 1.")
+    guess_hints: bool | None = option(None, "Make the second hint from the model's own set. Unset: false.")
+    hint_span: list[int] | None = option(None, "The noise levels between which a chain's hints fall. Unset: 1000 0.")
 
 
 class SetScorer(SplitScorer):

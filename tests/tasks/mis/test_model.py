@@ -1,9 +1,12 @@
+import json
+
 import networkx
 import numpy as np
 import pytest
 import torch
 
 from scl_hf import IndependentSetConfig, SCLForIndependentSet, SCLTrainer
+from scl_hf.errors import InputError
 from scl_hf.tasks.mis import Graph
 from scl_hf.tasks.mis.batch import GraphBatch, as_example, collate
 from scl_hf.tasks.mis.solvers import kamis
@@ -21,11 +24,12 @@ def examples():
     return [as_example(graph, kamis(graph, 0.003)) for graph in graphs]
 
 
-@pytest.mark.parametrize("objective", ["scl", "supervised"])
+@pytest.mark.parametrize("settings", [{}, {"objective": "supervised"}, {"guess_hints": True}], ids=str)
 @pytest.mark.parametrize("network", ["light", "gated"])
-def test_each_network_learns_to_beat_a_random_order(network, objective, examples, tmp_path):
-    args = tiny.arguments(tmp_path, max_steps=120, objective=objective, logging_steps=1000)
-    trainer = SCLTrainer(new(network=network), args, train_dataset=examples[:70], eval_dataset=examples[70:])
+def test_each_network_learns_to_beat_a_random_order(network, settings, examples, tmp_path):
+    args = tiny.arguments(tmp_path, max_steps=120, logging_steps=1000)
+    model = new(network=network, denoising_steps=5, **settings)
+    trainer = SCLTrainer(model, args, train_dataset=examples[:70], eval_dataset=examples[70:])
     trainer.train()
     drops = [
         1
@@ -41,6 +45,55 @@ def test_a_prediction_depends_neither_on_the_label_nor_on_the_batch(network, exa
     model = new(network=network)
     alone = model(**collate([examples[0] | {"labels": np.zeros(30, bool)}])).logits[0]
     torch.testing.assert_close(model(**collate([examples[6], examples[0]])).logits[1, :30], alone)
+
+
+def hints_of(model):
+    hints = []
+    model.network.register_forward_pre_hook(lambda _, inputs: hints.append(inputs[1]))
+    return hints
+
+
+@pytest.mark.parametrize("guess_hints", [False, True])
+def test_the_second_hint_is_the_models_own_set_only_with_guess_hints(guess_hints):
+    """The label is one end of an edge, and the network is made to choose the other."""
+    model, label = new(guess_hints=guess_hints).train(), np.array([1, 0])
+    hints = hints_of(model)
+    model.network.register_forward_hook(lambda _, inputs, logits: logits + torch.tensor([-50, 50]).repeat(2000))
+    batch = collate([as_example(Graph.from_networkx(networkx.path_graph(2)), label)] * 2000)
+    model(**batch, noise_keys=torch.arange(2000), loss_only=True)
+    first, second = (hint.value[hint.t < 100].float().mean(0).tolist() for hint in hints)
+    assert first == pytest.approx(label, abs=0.06)
+    assert second == pytest.approx(1 - label if guess_hints else label, abs=0.06)
+
+
+def test_a_saved_model_keeps_its_chains_hints_within_its_span(tmp_path):
+    new(hint_span=[600, 400]).save_pretrained(tmp_path)
+    model = SCLForIndependentSet.from_pretrained(tmp_path)
+    hints = hints_of(model)
+    model.solve(networkx.path_graph(5), 4, chains=1)
+    assert [hint.t.item() for hint in hints] == [1000, 550, 500, 450]
+
+
+@pytest.mark.parametrize("span", [[], [500], [400, 600], [500, 500], [1001, 0], [500, -1], [3, 2, 1]], ids=str)
+def test_an_impossible_span_is_refused(span):
+    with pytest.raises(InputError, match="hint_span must be two falling times"):
+        IndependentSetConfig(hint_span=span)
+
+
+def test_a_checkpoint_from_before_guess_hints_resumes_as_it_began(examples, tmp_path):
+    def trained(name, checkpoint=None, **settings):
+        args = tiny.arguments(tmp_path / name, max_steps=4, save_strategy="steps", save_steps=2)
+        trainer = SCLTrainer(new(**settings), args, train_dataset=examples[:16])
+        trainer.train(checkpoint)
+        return trainer.model
+
+    unbroken, path = trained("unbroken"), tmp_path / "unbroken/checkpoint-2/config.json"
+    config = json.loads(path.read_text())
+    del config["guess_hints"], config["hint_span"]
+    path.write_text(json.dumps(config))
+    resumed = trained("resumed", str(path.parent), guess_hints=True, hint_span=[600, 400])
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict())
+    assert resumed.config.hint_span == [1000, 0]
 
 
 def test_the_gated_layer_is_equations_17_to_19():
