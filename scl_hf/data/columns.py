@@ -18,6 +18,7 @@ def fold_name(name: str) -> str:
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
+@lru_cache(4096)
 def _letters(name: str) -> str:
     return fold_name(name).replace("_", "")
 

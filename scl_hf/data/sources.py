@@ -1,5 +1,6 @@
 """One file, data set or list, behind one interface."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from scl_hf.data.text_reader import read_text
 from scl_hf.errors import InputError
 
 TABLES = (".csv", ".tsv")
+SMALL_FILE = 32_768  # bytes; reading one again is as quick as a cache, which would take a folder for each
 READERS: dict[str, Callable[[str, Wanted], Iterator[tuple[int, dict[str, Any]]]]] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], lambda path, _: read_json(path)),
     **dict.fromkeys(TABLES, read_csv),
@@ -60,10 +62,15 @@ class Source(ABC):
 
     @cached_property
     def row_hashes(self) -> np.ndarray:
-        def build(folder: Path) -> None:
-            np.save(folder / "rows.npy", np.fromiter((hash_row(row.values) for row in self), np.uint64))
+        def hashes() -> np.ndarray:
+            return np.fromiter((hash_row(row.values) for row in self), np.uint64)
 
-        return np.load(cached(self.fingerprint, build) / "rows.npy")
+        if self.is_small():
+            return hashes()
+        return np.load(cached(self.fingerprint, lambda folder: np.save(folder / "rows.npy", hashes())) / "rows.npy")
+
+    def is_small(self) -> bool:
+        return False
 
     def count(self) -> int:
         return len(self.row_hashes)
@@ -86,6 +93,9 @@ class FileSource(Source):
 
     def separator(self) -> str | None:
         return find_separator(self.path, self.wanted) if self.format in TABLES else None
+
+    def is_small(self) -> bool:
+        return os.path.isfile(self.path) and os.path.getsize(self.path) <= SMALL_FILE
 
     @cached_property
     def fingerprint(self) -> str:

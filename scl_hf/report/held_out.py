@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from peft import PeftConfig
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from scl_hf.data.hashing import hash_values
 from scl_hf.errors import InputError
@@ -102,7 +103,7 @@ def _load_model(recipe: Recipe, setup: Setup, folder: Path) -> Any:
     start: Any = setup.load_model()
     if isinstance(start, str):
         saved = str(folder)
-    elif recipe.peft.use_peft:
+    elif (folder / ADAPTER_CONFIG_NAME).exists():
         saved = load_adapter(start, PeftConfig.from_pretrained(str(folder)), str(folder), trainable=False)
     else:
         saved = type(start).from_pretrained(folder, use_safetensors=True)

@@ -242,3 +242,12 @@ def test_the_digest_follows_the_content_and_not_how_it_is_stored():
     others = [dataset([1], [2, 3]), dataset([3], [1, 2]), dataset([1, 2], [4])]
     assert digest(whole) not in map(digest, others)
     assert digest(whole.to_iterable_dataset()) != digest(others[0].to_iterable_dataset())
+
+
+def test_small_files_leave_nothing_in_the_cache_and_split_as_cached_ones_do(tmp_path, monkeypatch):
+    path, cache = write(tmp_path / "a.jsonl", rows(100)), datasets.config.HF_DATASETS_CACHE
+    direct = texts(dataset_name=path)
+    assert not list(cache.rglob("*.npy"))
+    monkeypatch.setattr("scl_hf.data.sources.SMALL_FILE", 0)
+    assert texts(dataset_name=path) == direct
+    assert list(cache.rglob("*.npy"))

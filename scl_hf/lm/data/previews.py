@@ -32,12 +32,12 @@ def _printable(text: str) -> str:
 
 def _highlighted(sequence: TokenSequence, tokenizer: Any, color: bool) -> str:
     ids, shown = sequence.input_ids.tolist(), ""
-    end = offset = 0
+    start = end = 0
     for learned, run in groupby(sequence.labels != IGNORE):
-        end += len(list(run))
-        # Decoding a span alone would lose the space that it starts with.
-        decoded = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-        text, offset = _printable(decoded[offset:]), len(decoded)
+        previous, start, end = start, end, end + len(list(run))
+        # Decoding a span without the one before would lose the space that it starts with.
+        before, both = (tokenizer.decode(ids[previous:x], clean_up_tokenization_spaces=False) for x in (start, end))
+        text = _printable(both[len(before) :])
         if len(text) > _SPAN_SHOWN:
             text = f"{text[: _SPAN_SHOWN // 2]} [...] {text[-_SPAN_SHOWN // 2 :]}"
         shown += text if not learned else f"{_GREEN}⟦{text}⟧{_RESET}" if color else f"⟦{text}⟧"

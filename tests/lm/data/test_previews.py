@@ -30,3 +30,17 @@ def test_no_control_character_from_the_data_reaches_the_terminal(tokenizer):
     text = preview(rows, None, tokenizer, TextOptions(), color=True)
     assert re.findall(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e].{0,3}", text) == ["\x1b[32", "\x1b[0m"]
     assert r"\x1b[2J\r" in text
+
+
+def test_every_answer_of_a_long_chat_is_shown_and_each_token_decoded_three_times_at_most(tokenizer, monkeypatch):
+    decoded, decode = [], type(tokenizer).decode
+
+    def counting(self, ids, **options):
+        decoded.append(len(ids))
+        return decode(self, ids, **options)
+
+    monkeypatch.setattr(type(tokenizer), "decode", counting)
+    turns = [text for number in range(20) for text in ("Q", f"é{number}")]
+    text = preview([chat(*turns)], None, tokenizer, TextOptions(), color=False)
+    assert re.findall("⟦(.*)</s>⟧", text) == turns[1::2]
+    assert sum(decoded) <= 3 * int(re.search(r"\(messages, (\d+) tokens", text)[1])
