@@ -8,6 +8,7 @@ import pytest
 from benchmarks import predict
 from benchmarks.measuring import Target
 from benchmarks.speed.generation import operations
+from benchmarks.speed.inputs import steps_of
 from scl_hf.lm.data import templates
 from tests import tiny
 
@@ -25,6 +26,17 @@ def test_five_steps_at_7b_add_the_head_and_the_projection_four_times_to_one_back
 def test_a_target_counts_the_cases_that_meet_it():
     assert Target("a", "b", least=2).row([1.5, 2.25, 2])[2:] == ("2 or more", "1.50 to 2.25", "2 of 3")
     assert Target("a", "b", most=1).row([1.2])[2:] == ("1 or less", "1.20", "0 of 1")
+
+
+def test_the_cases_have_the_prompts_and_the_sequences_that_the_docs_describe(tmp_path):
+    model = tiny.save_backbone(tmp_path / "model")
+    (step,) = steps_of(model, "ten system prompts", None, 0, 1)
+    assert len(step) == 32
+    assert 5 < len({tuple(row["input_ids"][:400]) for row in step}) <= 10
+    assert all(set(row["labels"][:400]) == {-100} != set(row["labels"]) for row in step)
+    (step,) = steps_of(model, "reasoning chats", None, 0, 1)
+    texts = [tiny.tokenizer().decode(row["input_ids"]) for row in step]
+    assert sorted(text.count("assistant\n") for text in texts) == sorted([*range(1, 7)] * 2)
 
 
 @pytest.mark.slow

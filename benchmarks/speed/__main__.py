@@ -3,6 +3,7 @@
     python -m benchmarks.speed
 
 On a CPU this times SmolLM2. On CUDA it times random weights in two Llama shapes, and needs no network.
+docs/results/speed.md describes the method.
 """
 
 import argparse
@@ -35,7 +36,7 @@ def parse() -> argparse.Namespace:
     add("--peers", type=int, default=2, help="so many of the trial's fastest are timed")
     add("--try", dest="kinds", nargs="+", default=[""], help="a trial adds only the peers named with one of the words")
     add("--trial_only", action="store_true", help="choose and compile the peers, and time nothing")
-    add("--miniature", action="store_true", help="time the trial's models of two layers, to see that all runs")
+    add("--miniature", action="store_true", help="only to see that all runs: time the trial's small models")
     add("--cache_dir", type=Path, default=Path.home() / ".cache/scl_hf/speed", help="for trials and compiled code")
     add("--tasks", nargs="+", default=[""], help="the graph and image tasks named with one of the words")
     add("--tokens", type=int, help="about so many a training step, where the case does not fix its size")

@@ -9,6 +9,7 @@ import io
 import json
 import os
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from benchmarks.speed.inputs import SHIPPED_ROWS, located
 
 FACTOR = 8
 SHORT = ["--max_new_tokens=8"]
-WORDS = SHIPPED_ROWS.read_text(encoding="utf-8").translate(str.maketrans("", "", '{}"\\')).split()
+WORDS = [word for line in SHIPPED_ROWS.read_bytes().splitlines() for word in json.loads(line)["output"].split()]
 _draw = random.Random(0)
 
 Action = Callable[[], object]
@@ -50,6 +51,7 @@ def _time_all(model: str, names: list[str], scale: float, scratch: Path) -> dict
         size = max(2, round(size * scale))
         times = [_time(partial(prepare, model, each), scratch) for each in (2, size, FACTOR * size)]
         results[name] = f"{size:,} {unit}", *times[1:]  # the first warms up
+        print(f"{name}: {times[1]:.2f} and {times[2]:.2f} s", file=sys.stderr)
     return results
 
 
@@ -152,7 +154,7 @@ def _export(model: str, layers: int) -> Action:
     config = AutoConfig.from_pretrained(model, num_hidden_layers=layers, intermediate_size=4096)
     AutoModelForCausalLM.from_config(config).save_pretrained("base")
     AutoTokenizer.from_pretrained(model).save_pretrained("base")
-    _trained("base", use_peft=True, max_length=64, per_device_train_batch_size=1)
+    _trained("base", use_peft=True, per_device_train_batch_size=1)
     return _scl("export", "run", "out")
 
 

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.measuring import BF16, DEVICE, FORK, alone, hardware, show
-from benchmarks.speed.inputs import length, miniature, within_vocabulary
+from benchmarks.speed.inputs import Row, length, miniature, within_vocabulary
 from benchmarks.speed.sides import Job, Side, Step, train
 from scl_hf.data.hashing import hash_values
 
@@ -30,6 +30,7 @@ else:
     KINDS["TRL, padding-free, flex attention, compiled"] = Side("trl", 1, "flex_attention", True, padding_free=True)
 # The three sizes of micro-batch that are nearest to this many tokens are tried, on a step of at most so many.
 MICRO_BATCH, TRIAL_TOKENS = (500, 6000) if DEVICE.type == "cpu" else (4096, 32_000)
+LEAST_PADDING = 0.05  # of the tokens; with less, a padding-free peer can only lose by its longer attention
 FAILED = math.inf
 
 Times = dict[str, dict[str, float]]  # for each kind, seconds by the sequences in a micro-batch
@@ -73,11 +74,19 @@ def _trial(job: Job, kinds: list[str], times: Times, scratch: Path) -> Times:
     sizes.sort(key=lambda size: abs(math.log(size * length(rows) / len(rows) / MICRO_BATCH)))
     for kind in kinds:
         best = [int(size) for time, _, size in _ranked(times) if time != FAILED][:1]
+        if best and KINDS[kind].padding_free and _padding(rows, *best) < LEAST_PADDING:
+            times[kind] = {}
+            continue
         times[kind] = {
             str(size): _time(KINDS[kind]._replace(passes=len(rows) // size), job._replace(steps=[rows] * 2), scratch)
             for size in best or sizes[:3]
         }
     return times
+
+
+def _padding(rows: list[Row], size: int) -> float:
+    """Over the tokens of sorted `rows`, in micro-batches of `size`."""
+    return size * length(rows[size - 1 :: size]) / length(rows) - 1
 
 
 def _time(side: Side, job: Job, scratch: Path) -> float:

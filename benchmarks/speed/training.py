@@ -28,7 +28,7 @@ OTHERS = {
     "SCLTrainer, torch_compile": Side("scl", compiled=True),
     DEFAULTS: Side("trl defaults"),
 }
-WARM_MICRO_BATCHES = 4  # of a peer's step that is not timed; the others are cut to a few tokens
+WARM_MICRO_BATCHES = 2  # of a peer's step that is not timed; the others are cut to a few tokens
 ROOM = 1.3  # the free memory that a second side needs, over our peak
 
 
@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
     peer: str | None  # the fastest
 
     def step(self) -> str:
-        return f"{len(self.timed[0])}, {statistics.mean(map(length, self.timed)):,.0f}"
+        return f"{statistics.mean(map(length, self.timed)):,.0f} in {len(self.timed[0])}"
 
 
 def run(options: argparse.Namespace) -> Iterator[Finding]:
@@ -99,7 +99,7 @@ def _case(name: str, case: Case, options: argparse.Namespace) -> Outcome | None:
     peer = min(peers.keys() & results.keys(), key=lambda side: results[side].lead, default=None)
     outcome = Outcome(label, job.steps[options.warmup :], results, peer)
     show(
-        f"{label}{', all weights in bf16 on every side' * job.pure_bf16}: {outcome.step()} sequences and tokens a "
+        f"{label}{', all weights in bf16 on every side' * job.pure_bf16}: {outcome.step()} (tokens in sequences) per "
         f"step. The sides ran {'in turns' if in_turns else 'one after another'}, and all took {now() - start:.0f} s.",
         ("side", "tokens/s", "scl train's speed over it", "peak MiB"),
         [(side, f"{each.rate:,.0f}", each.lead_with_range(), f"{each.peak_mib:,.0f}") for side, each in results.items()]
@@ -148,9 +148,12 @@ def _compare(job: Job, sides: dict[str, Side], options: argparse.Namespace) -> t
 
 
 def _shortened(rows: list[Row], passes: int) -> list[Row]:
-    """The longest micro-batches warm up all that the others would. Unequal lengths keep the mask, and so the code."""
+    """The longest micro-batches warm up all that the others would. They come first, since Inductor tunes to those.
+
+    Unequal lengths keep the mask, and so the compiled code.
+    """
     cut = len(rows) // passes * max(0, passes - WARM_MICRO_BATCHES)
-    return [{key: x[-8 - n % 2 :] for key, x in row.items()} for n, row in enumerate(rows[:cut])] + rows[cut:]
+    return rows[cut:] + [{key: x[-40 - n % 2 :] for key, x in row.items()} for n, row in enumerate(rows[:cut])]
 
 
 def _findings(case: Case, outcome: Outcome) -> Iterator[Finding]:
@@ -173,9 +176,9 @@ def _summarise(outcomes: dict[str, Outcome], in_miniature: bool) -> None:
         memory = f"{ours.peak_mib:,.0f} and {peer.peak_mib:,.0f}"
         settings.append((outcome.label, outcome.step(), len(outcome.timed), outcome.peer, memory))
     if outcomes:
-        header = ("case", "`scl train`, tokens a second", "the peer", "speed-up", "speed over our supervised")
+        header = ("case", "`scl train`, tokens per second", "the peer", "speed-up", "speed over our supervised")
         show("Training" + ", with two layers and a vocabulary cut alike" * in_miniature, header, speeds)
-        header = ("case", "sequences and tokens a step", "timed steps", "the peer", "peak MiB, ours and the peer's")
+        header = ("case", "tokens in sequences, per step", "timed steps", "the peer", "peak MiB, ours and the peer's")
         show("The steps and the peers", header, settings)
 
 
