@@ -45,6 +45,7 @@ def parse() -> argparse.Namespace:
     add("--steps", type=int, default=3 if DEVICE.type == "cpu" else 6, help="timed steps, and repeats of all else")
     add("--new_tokens", type=int, default=32, help="to generate")
     add("--no_compile", dest="compile", action="store_false", help="leave compiled generation out")
+    add("--subjects", nargs="+", default=["abstract_algebra", "high_school_biology", "sociology"], help="of MMLU")
     add("--questions", type=int, default=20, help="of each MMLU subject")
     add("--default_questions", type=int, help="fewer for lm-eval's defaults, which may emulate bf16")
     add("--batch_sizes", type=int, nargs="+", default=[2, 4, 8] if DEVICE.type == "cpu" else [8, 16, 32])

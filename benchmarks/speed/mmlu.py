@@ -1,6 +1,6 @@
 """5-shot MMLU with `scl evaluate` beside stock lm-eval, on the same task files: at its defaults, and tuned.
 
-Sharing the prefix divides the tokens of these subjects by 5.0, and those of all 57 by 5.2, so they do not flatter us.
+Sharing the prefix divides the tokens of the default subjects by 5.0, and those of all 57 by 5.2.
 """
 
 import argparse
@@ -20,7 +20,6 @@ from scl_hf.lm.evaluation.catalog import TASK_FILES
 from scl_hf.lm.evaluation.evaluator import Evaluator
 from scl_hf.lm.evaluation.options import EvaluationOptions
 
-TASKS = [f"scl_mmlu_{subject}" for subject in ("abstract_algebra", "high_school_biology", "sociology")]
 OURS, DEFAULTS = "scl evaluate", "stock lm-eval, defaults"
 
 
@@ -28,6 +27,7 @@ class Job(NamedTuple):
     model: str
     data_dir: str
     limit: int
+    tasks: list[str]
 
 
 class Timing(NamedTuple):
@@ -38,7 +38,7 @@ class Timing(NamedTuple):
     answers: dict[tuple[str, int], str]
 
     @property
-    def a_question(self) -> float:
+    def per_question(self) -> float:
         return self.answering / len(self.answers)
 
 
@@ -47,19 +47,29 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
         print("\nMMLU is left out: it needs --data_dir.")
         return
     name = options.models[0]
-    job = Job(located(name, options.data_dir, options.scratch), str(options.data_dir), options.questions)
+    tasks = [f"scl_mmlu_{subject}" for subject in options.subjects]
+    job = Job(located(name, options.data_dir, options.scratch), str(options.data_dir), options.questions, tasks)
     ours = alone(_warmed, _ours, job, context=FORK)
     tuned = {f"stock lm-eval, batch size {size}": partial(_stock, ours.dtype, size) for size in options.batch_sizes}
     results = {OURS: ours} | {side: alone(_warmed, stock, job, context=FORK) for side, stock in tuned.items()}
     fewer = job._replace(limit=options.default_questions or options.questions)
     results[DEFAULTS] = alone(_warmed, partial(_stock, "auto", 1), fewer, context=FORK)
-    leads = {side: each.a_question / ours.a_question for side, each in results.items()}
+    leads = {side: each.per_question / ours.per_question for side, each in results.items()}
     show(
         f"{name}: MMLU",
-        ("side", "dtype", "questions", "loading, s", "s a question", "our speed over it", "peak MiB", "other answers"),
+        (
+            "side",
+            "dtype",
+            "questions",
+            "loading, s",
+            "s per question",
+            "our speed over it",
+            "peak MiB",
+            "other answers",
+        ),
         [
             (
-                *(side, each.dtype, len(each.answers), f"{each.loading:.1f}", f"{each.a_question:.3f}"),
+                *(side, each.dtype, len(each.answers), f"{each.loading:.1f}", f"{each.per_question:.3f}"),
                 *(f"{leads[side]:.2f}", f"{each.peak_mib:.0f}", len(each.answers.items() - ours.answers.items())),
             )
             for side, each in results.items()
@@ -69,14 +79,14 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
     yield Target("5-shot MMLU", "the same in our dtype, at its best batch size", least=3), min(map(leads.get, tuned))
 
 
-def _warmed(side: Callable[[Job, list[str]], Timing], job: Job) -> Timing:
-    side(job._replace(limit=1), TASKS[:1])
-    return side(job, TASKS)
+def _warmed(side: Callable[[Job], Timing], job: Job) -> Timing:
+    side(job._replace(limit=1, tasks=job.tasks[:1]))
+    return side(job)
 
 
-def _ours(job: Job, tasks: list[str]) -> Timing:
+def _ours(job: Job) -> Timing:
     """With the defaults and an empty cache. Hashing the model and saving the results are timed too."""
-    model, data_dir, limit = job
+    model, data_dir, limit, tasks = job
     with tempfile.TemporaryDirectory() as folder:
         start = now()
         options = EvaluationOptions(tasks=tasks, data_dir=data_dir, output_dir=folder, limit=limit)
@@ -87,9 +97,9 @@ def _ours(job: Job, tasks: list[str]) -> Timing:
 
 
 @quiet_lm_eval()
-def _stock(dtype: str, batch_size: int, job: Job, tasks: list[str]) -> Timing:
+def _stock(dtype: str, batch_size: int, job: Job) -> Timing:
     """What `lm_eval --model hf` runs, less its index of other tasks and its survey of the environment."""
-    model, data_dir, limit = job
+    model, data_dir, limit, tasks = job
     start = now()
     manager = TaskManager(include_path=TASK_FILES, include_defaults=False, metadata={"data_dir": data_dir})
     task_dict = manager.load(tasks)
