@@ -38,10 +38,9 @@ def _joined(states: Tensor, parts: list[slice]) -> Tensor:
     return states[:, parts[0]] if len(parts) == 1 else torch.cat([states[:, part] for part in parts], dim=1)
 
 
-def _add_product(total: Tensor, parts: list[slice], weights: Tensor, values: Tensor, scale: float) -> None:
-    """Add `weights`, transposed, times `values` to the keys in `parts`."""
-    for part, columns in zip(parts, weights.split([part.stop - part.start for part in parts], dim=2), strict=True):
-        total[:, part].add_(columns.mT @ values, alpha=scale)
+def _add(total: Tensor, parts: list[slice], joined: Tensor, scale: float) -> None:
+    for part, values in zip(parts, joined.split([part.stop - part.start for part in parts], dim=1), strict=True):
+        total[:, part].add_(values, alpha=scale)
 
 
 @contextmanager
@@ -82,7 +81,7 @@ class _Attention(torch.autograd.Function):
         with _wide_results(q.dtype):
             for queries, keys in blocks:
                 weights = _weights(q[:, queries], _joined(k, keys), future, scale, window)
-                output[:, queries] = (weights @ _joined(v, keys)).view(groups, -1, heads, width)
+                output[:, queries] = torch.bmm(weights, _joined(v, keys)).view(groups, -1, heads, width)
                 small = weights.shape[-1] * weights.element_size() <= KEPT_BYTES
                 kept.append(weights if small and any(ctx.needs_input_grad) else None)
         ctx.blocks, ctx.scale, ctx.window = blocks, scale, window
@@ -98,13 +97,13 @@ class _Attention(torch.autograd.Function):
             for (queries, keys), weights in zip(ctx.blocks, kept, strict=True):
                 q_block, k_block, grad_block = q[:, queries], _joined(k, keys), grad[:, queries].flatten(1, 2)
                 weights = _weights(q_block, k_block, future, ctx.scale, ctx.window) if weights is None else weights
-                scores = softmax_backward(grad_block @ _joined(v, keys).mT, weights)
+                scores = softmax_backward(torch.bmm(grad_block, _joined(v, keys).mT), weights)
                 if q.dtype == torch.bfloat16:
                     # A shift of all keys changes no gradient, and keeps what they share out of its rounding error.
                     k_block = k_block - k_block[:, :1]
-                grad_q[:, queries] = (scores @ k_block).view_as(q_block)
-                _add_product(grad_k, keys, scores, q_block.flatten(1, 2), ctx.scale)
-                _add_product(grad_v, keys, weights, grad_block, 1)
+                grad_q[:, queries] = torch.bmm(scores, k_block).view_as(q_block)
+                _add(grad_k, keys, torch.bmm(scores.mT, q_block.flatten(1, 2)), ctx.scale)
+                _add(grad_v, keys, torch.bmm(weights.mT, grad_block), 1)
         return grad_q.mul_(ctx.scale), grad_k, grad_v, None, None, None, None
 
 
@@ -118,7 +117,7 @@ def cpu_attention(
     window: int | None,
 ) -> Tensor:
     """[1, heads, tokens, d] -> [1, tokens, heads, d], for documents that are laid out as in `Prefixes`."""
-    q = query.squeeze(0).unflatten(0, (key.shape[1], -1)).transpose(1, 2).to(value.dtype)
+    q = query.squeeze(0).unflatten(0, (key.shape[1], -1)).transpose(1, 2).to(value.dtype).contiguous()
     size, window = BF16_BLOCK if value.dtype == torch.bfloat16 else BLOCK, window or key.shape[2]
     rest = list(_blocks(spans, own_lengths, size, window)), size, scale or query.shape[-1] ** -0.5, window
     output: Tensor = _Attention.apply(q, key.squeeze(0).to(value.dtype), value.squeeze(0), *rest)
