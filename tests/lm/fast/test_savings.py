@@ -14,6 +14,7 @@ from scl_hf.lm import running
 from scl_hf.lm.adapters import add_adapter
 from scl_hf.lm.data import Collator
 from scl_hf.lm.fast import attention, cpu_attention
+from scl_hf.lm.fast.lean_adapters import lean_adapters
 from tests import tiny
 from tests.lm import architectures
 
@@ -108,6 +109,23 @@ def test_adapters_on_one_input_project_it_once_and_the_last_layer_runs_where_lab
     assert tokens[1] == len({tuple(a + b[:end]) for a, b, _ in PARTS for end in range(len(b))})
     ranks = [event.input_shapes[1][1] for event in profile.events() if event.name == "aten::mm"]
     assert [rank for rank in ranks if rank < 10] == [9, 3, 6, 3] * 2
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_in_bf16_an_adapters_gradients_are_about_as_close_to_float32s_as_pefts(dropout):
+    model = tiny.model(initializer_range=0.05)
+    config = LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, lora_dropout=dropout)
+    add_adapter(model, config).train()
+
+    def gradient(bf16):
+        with torch.autocast("cpu", enabled=bf16):
+            loss = model(**BATCH, loss_only=True, noise_keys=torch.arange(len(PARTS))).loss
+        weights = [weight for weight in model.model.parameters() if weight.requires_grad]
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, weights)])
+
+    exact, stock = gradient(False), gradient(True)
+    with lean_adapters(model.model):
+        assert (gradient(True) - exact).norm() < 1.5 * (stock - exact).norm()
 
 
 def test_a_model_that_loops_over_its_layers_runs_the_last_one_on_every_token():
