@@ -108,7 +108,9 @@ class PackedBatch:
     def _map(self, move: Callable[[Tensor], Tensor]) -> "PackedBatch":
         moved: dict[str, Any] = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
         if shared := self.prefixes:
-            moved["prefixes"] = shared._make(move(part) if isinstance(part, Tensor) else part for part in shared)
+            moved["prefixes"] = shared._replace(
+                distinct=move(shared.distinct), source=move(shared.source), own_offsets=move(shared.own_offsets)
+            )
         return replace(self, **moved, for_loss=self.for_loss and self.for_loss._map(move))
 
     @property
