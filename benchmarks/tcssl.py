@@ -32,6 +32,15 @@ def logged(folder: Path, key: str) -> list[float]:
     return [log[key] for log in json.loads((folder / "trainer_state.json").read_text())["log_history"] if key in log]
 
 
+def selection_cells(folders: list[Path]) -> list[str]:
+    """The precision and the two AUROCs, each as a mean over the rounds."""
+    cells = []
+    for key in ("pseudo_label_precision", "auroc_time_consistency", "auroc_confidence"):
+        curves = [curve for folder in folders if (curve := logged(folder, key))]
+        cells.append(spread([sum(curve) / len(curve) for curve in curves], 3) if curves else "")
+    return cells
+
+
 def speed(folder: Path) -> None:
     words = ["--num_train_epochs=5", "--warm_rounds=1", "--eval_strategy=no", "--save_strategy=no", "--disable_tqdm"]
     recipe = load_recipe("tcssl-cifar10-cpu", [*DATA, *words, f"--output_dir={folder}", "--overwrite_output_dir"])
@@ -55,10 +64,7 @@ def main() -> None:
         return speed(options.output_dir / "speed")
     runs, rows = train(ARMS, options, then=accuracy), []
     for name, folders in runs.items():
-        cells = [spread(map(accuracy, folders), 1, 100), core_minutes(folders)]
-        for key in ("pseudo_label_precision", "auroc_time_consistency", "auroc_confidence"):
-            curves = [curve for folder in folders if (curve := logged(folder, key))]
-            cells.append(spread([sum(curve) / len(curve) for curve in curves], 3) if curves else "")
+        cells = [spread(map(accuracy, folders), 1, 100), core_minutes(folders), *selection_cells(folders)]
         rows.append((name, len(folders), *cells))
     header = ("run", "seeds", "test accuracy, %", "core-minutes", "precision", "AUROC of c", "AUROC of confidence")
     print(table(header, rows))

@@ -93,7 +93,7 @@ def test_the_tcssl_example_classifies(capsys):
     Path("unlabelled").mkdir()
     for number, name in enumerate(["cat.jpg", "dog.jpg", "unlabelled/0.jpg", "unlabelled/1.jpg"]):
         small.swatch(number % 2, number).save(name)
-    run_example("docs/tcssl.md", **{"microsoft/resnet-50": "base", "1e-4": "1e-2"})
+    run_example("docs/tcssl.md", **{"facebook/dinov2-small": "base"})
     assert capsys.readouterr().out.splitlines()[-1].startswith("[{'label': 'cat'")
 
 

@@ -24,7 +24,9 @@ from scl_hf.tasks.tcssl.arguments import SETTINGS, TCSSLTrainingArguments
 from scl_hf.tasks.tcssl.collator import TCSSLDataCollator
 from scl_hf.tasks.tcssl.examples import Examples, ImageSet
 from scl_hf.tasks.tcssl.features import Backbone
+from scl_hf.tasks.tcssl.labelling import CONSISTENCY
 from scl_hf.tasks.tcssl.losses import LOGGED, losses
+from scl_hf.tasks.tcssl.pixels import image_hashes
 from scl_hf.tasks.tcssl.probe import PROBE, LinearProbe
 from scl_hf.tasks.tcssl.quality import persistence, pick_groups, selection_quality
 from scl_hf.tasks.tcssl.sampler import TimeConsistencySampler
@@ -112,6 +114,7 @@ class TCSSLTrainer(TaskTrainer, StudentTrainer):
             processing_class, args.mixup_alpha, args.augmentation_strength, args.flip
         )
         self.classifier, self.probe_scores = self.model, dict[str, float]()
+        self.tracker = TimeConsistencyTracker(0, args.tracker_rate)  # each run makes its own
         self.student = Head(self.backbone) if args.freeze_backbone else self.model
         if peft_config is not None:
             self.adapted = adapted_copy(self.backbone, peft_config)
@@ -160,7 +163,14 @@ class TCSSLTrainer(TaskTrainer, StudentTrainer):
             self.probe_scores = self.probe.scores(*backbone.labelled(held_out))
 
     def files_beside_the_model(self) -> dict[str, dict[str, Tensor]]:
-        return {} if self.probe is None else {PROBE: self.probe._asdict()}
+        files = {} if self.probe is None else {PROBE: self.probe._asdict()}
+        if self.tracker.updates > 1:
+            files[CONSISTENCY] = {"hashes": self._unlabelled_hashes, "consistency": self.tracker.consistency}
+        return files
+
+    @cached_property
+    def _unlabelled_hashes(self) -> Tensor:
+        return image_hashes(self.train_dataset.images()[self.train_dataset.labelled :])
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         given = self.optimizer is not None

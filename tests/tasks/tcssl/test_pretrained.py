@@ -1,5 +1,6 @@
 """TC-SSL on a pretrained backbone: the linear probe, and the frozen, adapted and whole model."""
 
+import csv
 import shutil
 
 import numpy as np
@@ -16,6 +17,7 @@ from scl_hf import TCSSLTrainer, TCSSLTrainingArguments
 from scl_hf.errors import InputError
 from scl_hf.tasks.tcssl.data import ImageData, ImageOptions
 from scl_hf.tasks.tcssl.features import Backbone
+from scl_hf.tasks.tcssl.labelling import worth_labelling
 from scl_hf.tasks.tcssl.probe import PENALTY, LinearProbe
 from scl_hf.training.resuming import keep_splits
 from tests import small
@@ -149,6 +151,32 @@ def test_the_recipe_tcssl_trains_on_a_folder_without_spending_a_label(bases, tmp
     assert "No labels were held out" in capsys.readouterr().out
     table = small.scores(tmp_path / "out", tmp_path / "scores", "--eval_dataset_name", root / "test")
     assert table["test"]["accuracy"] == table["linear probe"]["accuracy"] == 1
+
+    words = ["predict", tmp_path / "out", tmp_path / "mine", "--output_dir", tmp_path, "--label_next"]
+    small.scl(*words, 6)
+    rows = list(csv.DictReader((tmp_path / "label_next.csv").read_text().splitlines()))
+    assert sorted(row["predicted_label"] for row in rows) == sorted(2 * small.CLASSES)
+    assert all(f"/unlabelled/{row['predicted_label']}/" in row["file"] for row in rows)
+    with pytest.raises(SystemExit, match="Only 33 of these images were unlabelled"):
+        small.scl(*words, 34)
+
+
+def test_the_images_to_label_are_the_centres_of_each_classs_less_consistent_clusters():
+    """Each of two classes has four clusters of three images, whose middle one is the centre."""
+    features = torch.eye(9)[:8].repeat_interleave(3, 0)
+    features[:, 8] = torch.tensor([-0.01, 0, 0.01]).repeat(8)
+    consistency = -torch.tensor([1.0, 0, 2, 0, 0, 0, 3, 4]).repeat_interleave(3)
+    assert sorted(worth_labelling(features, torch.arange(24) // 12, consistency, 4)) == [1, 7, 19, 22]
+
+
+@given(st.integers(0, 999), st.integers(1, 20))
+def test_the_images_to_label_are_distinct_and_as_even_among_the_classes_as_they_can_be(seed, count):
+    torch.manual_seed(seed)
+    classes = torch.randint(4, (20,)) ** 2
+    chosen = worth_labelling(torch.randn(20, 5), classes, -torch.rand(20), count)
+    assert len(set(chosen)) == len(chosen) == count
+    taken, sizes = (each.bincount(minlength=10) for each in (classes[chosen], classes))
+    assert ((taken >= taken.max() - 1) | (taken == sizes)).all()
 
 
 @pytest.mark.parametrize(("each", "size", "held_out"), [(4, None, 0), (4, 2, 2), (50, None, 10), (50, 0, 0)])
