@@ -18,6 +18,7 @@ PAIRS = {"rb": Arm("mis-rb", seeds=2), "rb-gated": Arm("mis-rb-gated"), "er": Ar
 ARMS = {
     **{f"{name}-scl": arm for name, arm in PAIRS.items()},
     **{f"{name}-supervised": arm._replace(words=[SUPERVISED]) for name, arm in PAIRS.items()},
+    "rb-paper-hints": PAIRS["rb"]._replace(words=["--guess_hints=false", "--hint_span", "1000", "0"]),
 }
 TEMPERATURES = ("0.25", "0.5", "1", "2")
 CURVE = ("1", "2", "4", "5", "8", "16", "32")
@@ -33,11 +34,11 @@ def settings(folder: Path) -> list[str]:
 
 
 def tested(folder: Path) -> dict[str, Scores]:
-    """By the graphs that they are on. The first seed gets every number of steps, and the classical solvers."""
-    first, words = folder.name.endswith("-0"), settings(folder)
+    """By the graphs that they are on. SCL's first seed gets every number of steps, and the classical solvers."""
+    first, words = folder.name.endswith("scl-0"), settings(folder)
     family, light = folder.name[:2], "gated" not in folder.name
     steps = ("1", "5") if not light else CURVE if first and family == "rb" else ("1", "5", "32")
-    seconds = 0 if not (first and light and "scl" in folder.name) else 0.02 if family == "rb" else 0.2
+    seconds = 0 if not (first and light) else 0.02 if family == "rb" else 0.2
     words.append(f"--solver_seconds={seconds}")
     tables = {family.upper(): scores(folder, "test", *words, "--denoising_steps", *steps)}
     if light and family == "rb" and "SCL_DATA_DIR" in os.environ:
@@ -48,14 +49,15 @@ def tested(folder: Path) -> dict[str, Scores]:
 
 def draw_quality(results: dict[str, Scores], path: Path) -> None:
     figure = Figure((7, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel="denoising steps, 4 chains", ylabel="drop on RB graphs, %", xscale="log")
-    for arm, row, label in (
-        ("rb-scl", "last step", "SCL, last step"),
-        ("rb-scl", "best step", "SCL, best of all steps"),
-        ("rb-supervised", "best step", "supervised, best of as many samples"),
+    axes = figure.add_subplot(xlabel="denoising steps, 4 chains", ylabel="drop of the best set, %", xscale="log")
+    for arm, label in (
+        ("rb-scl", "SCL"),
+        ("rb-paper-hints", "SCL with the paper's hints"),
+        ("rb-supervised", "supervised, with as many samples"),
     ):
-        drops = [results[arm][f"{steps} × 4, {'last step' if steps == '1' else row}"]["drop"] for steps in CURVE]
-        axes.plot(list(map(int, CURVE)), [100 * drop for drop in drops], "o-", label=label)
+        rows = {int(steps): f"{steps} × 4, {'last' if steps == '1' else 'best'} step" for steps in CURVE}
+        drops = {steps: 100 * results[arm][row]["drop"] for steps, row in rows.items() if row in results[arm]}
+        axes.plot(list(drops), list(drops.values()), "o-", label=label)
     axes.axhline(100 * results["rb-scl"]["minimum-degree greedy"]["drop"], ls=":", c="grey", label="minimum degree")
     axes.set(ylim=0, xticks=list(map(int, CURVE)), xticklabels=CURVE)
     axes.minorticks_off()
