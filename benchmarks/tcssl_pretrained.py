@@ -4,6 +4,7 @@ All runs share the frozen backbone's features, so only the first one and its sco
 """
 
 import os
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from scl_hf.tasks.tcssl.features import Backbone
 from scl_hf.tasks.tcssl.labelling import stored_consistency, suggest
 from scl_hf.text import table
 
-IMAGES = {"train": 4000, "test": 2000}
+IMAGES, FEW_IMAGES = {"train": 4000, "test": 2000}, {"train": 160, "test": 250}
 LABELS, SEEDS = 40, 5
 WORDS = {
     "time-consistency": [],
@@ -25,15 +26,18 @@ WORDS = {
     "uniform": ["--selection=uniform"],
     "labelled-only": [SUPERVISED],
 }
+FEW_STEPS = ["--num_train_epochs=2", "--round_size=96", "--per_device_train_batch_size=16", "--save_strategy=no"]
+TUNED = {"lora": [], "whole": ["--use_peft=false", "--learning_rate=0.000005"]}
 CHOICES = ("label-next", "random", "random-by-class")
 
 
-def write_data(folder: Path) -> None:
-    """The first images of each split."""
+def write_data(folder: Path, counts: dict[str, int]) -> list[str]:
+    """The first images of each split. Returns the keys that train on them."""
     folder.mkdir(parents=True, exist_ok=True)
-    for split, count in IMAGES.items():
+    for split, count in counts.items():
         first = min(Path(os.environ["SCL_DATA_DIR"], "cifar10").rglob(f"{split}-*.parquet"))
         pq.write_table(pq.read_table(first).slice(0, count), folder / f"{split}.parquet")
+    return [f"--dataset_name={folder}", f"--labelled_samples={LABELS}", "--eval_size=0"]
 
 
 def next_labels(run: Path) -> dict[str, list[int]]:
@@ -76,10 +80,13 @@ def row(name: str, folders: list[Path]) -> list[str]:
     return [name, spread(probes, 1, 100), spread(trained, 1, 100), gains, *selection_cells(folders)]
 
 
-def main() -> None:
-    options = study_parser(__doc__, "tcssl-pretrained").parse_args()
-    write_data(data := options.output_dir.resolve() / "data")
-    common = [f"--dataset_name={data}", f"--labelled_samples={LABELS}", "--eval_size=0"]
+def tuned_runs(options: Namespace) -> dict[str, list[Path]]:
+    common = [*write_data(options.output_dir.resolve() / "few", FEW_IMAGES), *FEW_STEPS]
+    return train({name: Arm("tcssl-lora", [*common, *words]) for name, words in TUNED.items()}, options, accuracy)
+
+
+def frozen_runs(options: Namespace) -> dict[str, list[Path]]:
+    common = write_data(data := options.output_dir.resolve() / "data", IMAGES)
     runs = train({name: Arm("tcssl", [*common, *words], SEEDS) for name, words in WORDS.items()}, options, accuracy)
     for seed, run in enumerate(runs["time-consistency"]):
         for name, rows in next_labels(run).items():
@@ -87,6 +94,14 @@ def main() -> None:
             (folder / "test.parquet").write_bytes((data / "test.parquet").read_bytes())
             arm = {f"{name}-after-{seed}": Arm("tcssl", [f"--dataset_name={folder}", "--eval_size=0"])}
             runs.setdefault(f"{LABELS} more: {name}", []).extend(*train(arm, options, accuracy).values())
+    return runs
+
+
+def main() -> None:
+    parser = study_parser(__doc__, "tcssl-pretrained")
+    parser.add_argument("--tuned", action="store_true", help="a few steps with LoRA and with the whole model instead")
+    options = parser.parse_args()
+    runs = (tuned_runs if options.tuned else frozen_runs)(options)
     header = ("run", "linear probe, %", "trained, %", "gains", "precision", "AUROC of c", "AUROC of confidence")
     print(table(header, [row(name, folders) for name, folders in runs.items()]))
 

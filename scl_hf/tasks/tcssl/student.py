@@ -112,6 +112,8 @@ class StudentTrainer(WeightLoadingTrainer):
             save_tensors(tensors, Path(output_dir or str(self.args.output_dir), name))
 
     def load_weights(self, checkpoint: Path) -> bool:
+        if isinstance(self.classifier, PeftModel):  # the caller's own, which is saved as an adapter
+            return False
         if self.adapted is None:  # Trainer would skip each weight that transformers renames when it saves
             saved = type(self.classifier).from_pretrained(checkpoint, use_safetensors=True)
             self.classifier.load_state_dict(saved.state_dict())

@@ -146,12 +146,13 @@ class TCSSLTrainer(TaskTrainer, StudentTrainer):
         return output
 
     def _with_features(self, examples: Any, *, labelled_only: bool = False) -> Any:
+        if isinstance(examples, dict):
+            return {name: self._with_features(part) for name, part in examples.items()}
         if not (self.args.freeze_backbone and isinstance(examples, Examples) and examples.features is None):
             return examples
         examples = copy.copy(examples)
-        examples.features = self.backbone.features(
-            examples.images(examples.labelled if labelled_only else None)
-        ).numpy()
+        images = examples.images(examples.labelled if labelled_only else None)
+        examples.features = self.backbone.features(images).numpy()
         return examples
 
     def _start_from_probe(self) -> None:
@@ -180,7 +181,7 @@ class TCSSLTrainer(TaskTrainer, StudentTrainer):
         return optimizer
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        if eval_dataset is None:
+        if eval_dataset is None or isinstance(eval_dataset, str):
             self.eval_dataset = self._with_features(self.eval_dataset)
         return super().get_eval_dataloader(self._with_features(eval_dataset))
 

@@ -20,7 +20,7 @@ from scl_hf.tasks.tcssl.features import Backbone
 from scl_hf.tasks.tcssl.labelling import worth_labelling
 from scl_hf.tasks.tcssl.probe import PENALTY, LinearProbe
 from scl_hf.training.resuming import keep_splits
-from tests import small
+from tests import small, tiny
 
 ROWS = [{"image": small.swatch(n % 3, n), "label": n % 3} for n in range(24)]
 MODES = {"frozen": ["--freeze_backbone"], "lora": ["--use_peft", "--lora_r=2"], "whole": []}
@@ -77,6 +77,15 @@ def test_the_frozen_path_and_the_image_path_give_the_same_predictions(bases, kin
     )
     assert from_features.argmax(1).tolist() == [0, 1, 2] * 2
     assert not torch.equal(trainer.backbone.head.weight, trainer.probe.weight)
+
+
+def test_a_frozen_run_evaluates_named_data_sets_while_it_trains(bases, tmp_path):
+    trainer = trainer_for(bases / "resnet", tmp_path, freeze_backbone=True, eval_strategy="epoch")
+    wrong = [row | {"label": (row["label"] + 1) % 3} for row in ROWS[18:]]
+    trainer.eval_dataset = trainer.prepare_dataset({"right": ROWS[18:], "wrong": wrong}, "eval")
+    trainer.train()
+    logged = [tiny.logged(trainer.state.log_history, f"eval_{name}_accuracy") for name in ("right", "wrong")]
+    assert logged == [[1, 1], [0, 0]]
 
 
 def test_each_images_features_are_computed_once_for_each_backbone(bases, tmp_path):
