@@ -24,6 +24,11 @@ class _Selection:
     length = 0
 
     @torch.compiler.disable
+    def forget(self, *_: Any) -> None:
+        """An MLP that runs before the attention must not take the last batch's tokens."""
+        self.tokens = None
+
+    @torch.compiler.disable
     def start(self, _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
         mask = kwargs.get("attention_mask")
         self.tokens = mask.batch.read if isinstance(mask, PackedMask) else None
@@ -47,6 +52,7 @@ def selective_last_layer(decoder: nn.Module) -> Iterator[None]:
     attention, mlp = getattr(layer, "self_attn", None), getattr(layer, "mlp", None)
     with ExitStack() as stack:
         if attention is not None:
+            stack.enter_context(layer.register_forward_pre_hook(selection.forget))
             stack.enter_context(attention.register_forward_pre_hook(selection.start, with_kwargs=True))
             for part in (getattr(attention, "o_proj", None), mlp if is_dense_mlp(mlp) else None):
                 if part is not None:
