@@ -30,7 +30,7 @@ _COPIES: WeakKeyDictionary[nn.Linear, _Copy] = WeakKeyDictionary()
 @contextmanager
 def prepacked_linear(model: nn.Module) -> Iterator[None]:
     """For passes without gradients, while no weight changes. The copies are kept for the next use."""
-    layers = [module for module in model.modules() if _can_prepack(module)]
+    layers: list[Any] = [module for module in model.modules() if _can_prepack(module)]
     needed = sum(layer.weight.numel() * _copy_dtype(layer.weight).itemsize for layer in layers if layer not in _COPIES)
     if needed > MEMORY_SHARE * psutil.virtual_memory().available:
         layers = []
