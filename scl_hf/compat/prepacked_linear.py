@@ -75,10 +75,10 @@ def _prepacked(layer: nn.Linear) -> Tensor:
 
 
 def _forward(layer: nn.Linear, weight: Tensor, input: Tensor) -> Tensor:
-    dtype, bias = layer.weight.dtype, layer.bias
+    dtype = layer.weight.dtype
     few = input.numel() <= (0 if dtype == weight.dtype else layer.in_features)  # one token is bound by bytes read
     if few or input.dtype != dtype or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return nn.Linear.forward(layer, input)
-    bias = bias if bias is None else bias.to(weight.dtype)
+    bias = None if layer.bias is None else layer.bias.to(weight.dtype)
     output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input.to(weight.dtype), weight, bias, "none", [], "")
     return output.to(dtype)
