@@ -21,8 +21,8 @@ from scl_hf.text import table
 IMAGES, FEW_IMAGES = {"train": 4000, "test": 2000}, {"train": 160, "test": 250}
 LABELS, SEEDS = 40, 5
 WORDS = {
-    "time-consistency": [],
-    "confidence": ["--selection=confidence"],
+    "confidence": [],
+    "time-consistency": ["--selection=time_consistency"],
     "uniform": ["--selection=uniform"],
     "labelled-only": [SUPERVISED],
 }
@@ -88,7 +88,7 @@ def tuned_runs(options: Namespace) -> dict[str, list[Path]]:
 def frozen_runs(options: Namespace) -> dict[str, list[Path]]:
     common = write_data(data := options.output_dir.resolve() / "data", IMAGES)
     runs = train({name: Arm("tcssl", [*common, *words], SEEDS) for name, words in WORDS.items()}, options, accuracy)
-    for seed, run in enumerate(runs["time-consistency"]):
+    for seed, run in enumerate(runs["confidence"]):
         for name, rows in next_labels(run).items():
             write_labels(data, rows, folder := data.with_name(f"data-{name}-{seed}"))
             (folder / "test.parquet").write_bytes((data / "test.parquet").read_bytes())

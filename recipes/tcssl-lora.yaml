@@ -1,4 +1,4 @@
-# As the recipe tcssl, but LoRA tunes the backbone, which wants a GPU. Needs the vision extra, and --dataset_name.
+# Your images, on a pretrained backbone that LoRA tunes, for a GPU. Needs the vision extra, and --dataset_name.
 # To tune all of it, pass --use_peft false --learning_rate 0.000005.
 task: tcssl
 model_name_or_path: facebook/dinov2-small

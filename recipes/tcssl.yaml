@@ -9,6 +9,7 @@ freeze_backbone: true
 num_train_epochs: 16
 round_size: 3072
 warm_rounds: 0
+selection: confidence  # on frozen features, it did better than time_consistency
 first_share: 0.5
 last_share: 0.9
 mixup_alpha: 1

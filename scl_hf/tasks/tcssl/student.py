@@ -71,6 +71,7 @@ class StudentTrainer(WeightLoadingTrainer):
     """
 
     model: Any
+    model_wrapped: Any
     classifier: Any
     student: Any
     adapted: PeftModel | None = None  # around the student

@@ -181,7 +181,8 @@ def _load_processor(options: TCSSLOptions) -> Any:
     if name in PRESETS:
         return square_processor(side or ConvNetConfig(**PRESETS[name]).image_size, [0.47] * 3, [0.25] * 3, how)
     processor = AutoImageProcessor.from_pretrained(locate(name), trust_remote_code=False)
-    return processor if side is None else square_processor(side, *Scale(processor).mean_and_deviation(), how)
+    mean, deviation = Scale(processor).mean_and_deviation()
+    return processor if side is None else square_processor(side, mean, deviation, how)
 
 
 def _load_model(options: TCSSLOptions, names: list[str]) -> Any:

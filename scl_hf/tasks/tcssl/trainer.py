@@ -72,6 +72,7 @@ class TCSSLTrainer(TaskTrainer, StudentTrainer):
 
     args: TCSSLTrainingArguments
     train_dataset: Examples
+    eval_dataset: Any
     probe: LinearProbe | None = None
 
     def __init__(

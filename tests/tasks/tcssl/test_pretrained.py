@@ -80,7 +80,8 @@ def test_the_frozen_path_and_the_image_path_give_the_same_predictions(bases, kin
 
 
 def test_a_frozen_run_evaluates_named_data_sets_while_it_trains(bases, tmp_path):
-    trainer = trainer_for(bases / "resnet", tmp_path, freeze_backbone=True, eval_strategy="epoch")
+    trainer = trainer_for(bases / "resnet", tmp_path, freeze_backbone=True)
+    trainer.args.eval_strategy = "epoch"
     wrong = [row | {"label": (row["label"] + 1) % 3} for row in ROWS[18:]]
     trainer.eval_dataset = trainer.prepare_dataset({"right": ROWS[18:], "wrong": wrong}, "eval")
     trainer.train()
