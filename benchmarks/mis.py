@@ -21,7 +21,7 @@ ARMS = {
     "rb-paper-hints": PAIRS["rb"]._replace(words=["--guess_hints=false", "--hint_span", "1000", "0"]),
 }
 TEMPERATURES = ("0.25", "0.5", "1", "2")
-CURVE = ("1", "2", "4", "5", "8", "16", "32")
+CURVE = ("1", "2", "4", "5", "8", "32")
 
 
 def settings(folder: Path) -> list[str]:
