@@ -38,6 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(printable(f"{label} was prompted {prompt_format}."))
         rows = [(comparison.metric, *row) for comparison in section.comparisons for row in comparison.rows()]
         print(table(("metric", *COLUMNS), rows), end="\n\n")
+    for title, (header, *cells) in report.tables:
+        print(f"{printable(title)}:\n{table(header, cells)}", end="\n\n")
     for note in report.notes:
         print(printable(note))
     for word, subject, evidence in (verdict for section in report.sections for verdict in section.verdicts()):

@@ -11,11 +11,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers import logging as transformers_logging
 from transformers.activations import ACT2FN
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from scl_hf.compat.hub_files import find_file
+from scl_hf.compat.loading_report import without_loading_report
 from scl_hf.core import Hint
 from scl_hf.errors import InputError
 from scl_hf.lm.config import SCLConfig
@@ -68,12 +68,8 @@ def use_head(model: Any, weights: dict[str, Tensor] | None = None) -> None:
 
 def load_backbone(load: Callable[..., Any]) -> PreTrainedModel:
     """Transformers would warn of the head's weights, which lie among the backbone's."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    try:
+    with without_loading_report():
         backbone, report = load(output_loading_info=True)
-    finally:
-        transformers_logging.set_verbosity(verbosity)
     if report["missing_keys"]:
         raise InputError(f"The model's files lack {min(report['missing_keys'])}. Copy or download them again.")
     return backbone

@@ -14,6 +14,7 @@ from accelerate.utils import send_to_device
 from peft import PeftConfig
 from transformers.utils import ADAPTER_CONFIG_NAME
 
+from scl_hf.compat.loading_report import without_loading_report
 from scl_hf.data.hashing import hash_values
 from scl_hf.errors import InputError
 from scl_hf.report.intervals import Sample, jackknife
@@ -100,7 +101,8 @@ def _record(folder: Path) -> dict[str, Any]:
 
 def _load_model(recipe: Recipe, setup: Setup, folder: Path) -> Any:
     """The model that training began with shows how the task's models are opened."""
-    start: Any = setup.load_model()
+    with without_loading_report():  # of its new head, which is not the one that gets scored
+        start: Any = setup.load_model()
     if isinstance(start, str):
         saved = str(folder)
     elif (folder / ADAPTER_CONFIG_NAME).exists():

@@ -15,6 +15,7 @@ from scl_hf.report.comparison import COLUMNS
 from scl_hf.report.measuring import measure_runs
 from scl_hf.report.runs import read_runs
 from scl_hf.report.sections import Section, held_out_sections, result_sections
+from scl_hf.text import table
 
 PAGE = "report.html"
 RECORD = ".scl-report.json"
@@ -24,6 +25,7 @@ RECORD = ".scl-report.json"
 class Report:
     path: Path
     sections: list[Section]
+    tables: list[tuple[str, list[tuple[str, ...]]]]  # from `scl evaluate`: a title, and a header with its rows
     notes: list[str]  # what is left out, and why
 
 
@@ -36,20 +38,20 @@ def write_report(names: Sequence[str], output_dir: Path, limit: int) -> Report:
     sections = result_sections(runs) + held_out_sections(runs)
     drawn = plots.draw(runs, [comparison for section in sections for comparison in section.comparisons])
     notes = [f"{run.label}: {note}" for run in runs for note in dict.fromkeys(run.notes)]
-    if not (sections or drawn or notes):
+    tables = [(f"{run.label} on {saved.data}", saved.cells()) for run in runs for saved in run.saved_scores]
+    if not (sections or tables or drawn or notes):
         raise InputError("There are no logs and no scores to show. Run `scl evaluate MODEL --dataset_name FILE` first.")
-    facts = {run.label: run.scorer.facts(run) if run.scorer else [] for run in runs}
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
-        runs=runs, sections=sections, plots=drawn, notes=notes, facts=facts, columns=COLUMNS
+        runs=runs, sections=sections, plots=drawn, notes=notes, tables=tables, table=table, columns=COLUMNS
     )
     with record.writing("report", last=PAGE) as draft:
         (draft / PAGE).write_text(page, encoding="utf-8", errors="backslashreplace")
         for plot in drawn:
             (draft / f"{plot.name}.png").write_bytes(plot.png)
-    return Report(output_dir / PAGE, sections, notes)
+    return Report(output_dir / PAGE, sections, tables, notes)
 
 
 class _ReportRecord(FileRecord):

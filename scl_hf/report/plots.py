@@ -75,13 +75,15 @@ def _figures(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> Iterator
         "An interval that touches zero is compatible with no difference.",
         _differences(comparisons),
     )
-    training = "Training loss (hinted under SCL)" if any(logged("consistency_loss")) else "Training loss"
+    hinted = any(logged("consistency_loss"))
+    training = "Training loss (hinted under SCL)" if hinted else "Training loss"
+    held_out = "Held-out loss (no hint)" if hinted else "Held-out loss"
     yield (
         "loss",
         "Loss",
-        "SCL's training loss adds up several terms and sees hints made from the true label. "
-        "Compare runs by the held-out loss.",
-        _curves(labels, {training: logged("loss"), "Held-out loss (no hint)": logged("eval_loss")}, "training step"),
+        "SCL's training loss adds up several terms and sees hints made from the true label. " * hinted
+        + "Compare runs by the held-out loss.",
+        _curves(labels, {training: logged("loss"), held_out: logged("eval_loss")}, "training step"),
     )
     yield (
         "consistency",

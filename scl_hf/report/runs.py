@@ -14,6 +14,7 @@ from scl_hf.data.record import IN_MODEL
 from scl_hf.errors import EXPECTED, InputError
 from scl_hf.report.held_out import HeldOut
 from scl_hf.report.results import Result, default_output_dir, results_in, weight_files_hash
+from scl_hf.report.saved_scores import SavedScores, saved_scores_in
 from scl_hf.training.checkpoints import last_whole_checkpoint
 from scl_hf.training.output_folder import RECIPE
 from scl_hf.training.paths import without_home
@@ -24,14 +25,17 @@ SHOWN_DATA_SETS = 3
 
 
 @runtime_checkable
+class RunDescriber(Protocol):
+    def facts(self, run: "Run") -> list[str]:
+        """Sentences for the top of the page."""
+
+
+@runtime_checkable
 class RunScorer(Protocol):
     """A task's scorer that has these methods gets its runs compared with their base model, answer by answer."""
 
     def base_model(self, run: "Run") -> str | None:
         """The folder or hub id of the model that `run` began with."""
-
-    def facts(self, run: "Run") -> list[str]:
-        """Sentences for the head of the page."""
 
     def score_held_out(self, model: "Run", run: "Run", limit: int) -> Result | None:
         """Score `model` on the first `limit` examples that `run` held out."""
@@ -48,6 +52,8 @@ class Run:
     recipe: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
     results: list[tuple[str, Result]] = field(default_factory=list)  # each with the name of its model
+    saved_scores: list[SavedScores] = field(default_factory=list)
+    facts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     held_out: HeldOut | None = None
     scorer: RunScorer | None = None
@@ -130,6 +136,7 @@ def _read_run(place: Path | str, label: str) -> Run:
         with suppress(*EXPECTED):  # the logged curves need no task, and running the model will name the cause
             scorer = open_task(model).scorer if model else None
     run.scorer = scorer if isinstance(scorer, RunScorer) else None
+    run.facts = scorer.facts(run) if isinstance(scorer, RunDescriber) else []
     if not (_add_own_results(run) or run.history or run.results or run.scorer):
         raise InputError(
             f"{without_home(str(place))} has no log and no results. Give a folder of `scl train` or `scl evaluate`."
@@ -139,13 +146,15 @@ def _read_run(place: Path | str, label: str) -> Run:
 
 def _add_own_results(run: Run) -> bool:
     """Those that `scl evaluate` saved in its default place. Say whether there are any."""
-    stored = results_in(run.folder / IN_MODEL if run.folder else run.results_dir)
+    folder = run.folder / IN_MODEL if run.folder else run.results_dir
+    stored, tables = results_in(folder), saved_scores_in(folder)
     weights = weight_files_hash(Path(run.model)) if run.model else None
     current = [result for result in stored if weights in (None, result.provenance.weight_files_hash)]
     run.results += [(run.label, result) for result in current]
-    if len(current) < len(stored):
+    run.saved_scores = [saved for saved in tables if weights in (None, saved.weights)]
+    if len(current) + len(run.saved_scores) < len(stored) + len(tables):
         run.notes.append("Results of other weights are left out. Run `scl evaluate` on it again.")
-    return bool(stored)
+    return bool(stored or tables)
 
 
 def _recipe(path: Path) -> dict[str, Any]:

@@ -83,9 +83,8 @@ class SplitScorer(Scorer):
         path = Path(args.output_dir, f"scores-{hash_values(json.dumps([facts, values], sort_keys=True))[:12]}.json")
         record = {"format_version": FORMAT_VERSION, **without_home(facts), "scores": scores}
         path.write_text(json.dumps(record, indent=2), encoding="utf-8")
-        metrics = list(dict.fromkeys(metric for row in scores.values() for metric in row))
-        rows = [(label, *(f"{row[key]:.5g}" if key in row else "" for key in metrics)) for label, row in scores.items()]
-        yield f"{table(('', *metrics), rows)}\n\nSaved {printable(path)}"
+        header, *rows = table_cells(scores)
+        yield f"{table(header, rows)}\n\nSaved {printable(path)}"
 
     def _read_keys(self, task: Task, name: str, keys: Given) -> tuple[dict[str, Any], Any, Any, Any]:
         """The command's `keys` over the model's recipe: all values, and the three dataclasses that they fill."""
@@ -100,6 +99,13 @@ class SplitScorer(Scorer):
         arguments |= {"per_device_eval_batch_size": settings.batch_size} if settings.batch_size else {}
         arguments["output_dir"] = str(make_output_dir(name, settings.output_dir))
         return values, settings, options, build(kind, {"bf16": False, "report_to": "none", **arguments})
+
+
+def table_cells(scores: Scores) -> list[tuple[str, ...]]:
+    """The header, and then the rows."""
+    metrics = list(dict.fromkeys(metric for row in scores.values() for metric in row))
+    rows = [(label, *(f"{row[key]:.5g}" if key in row else "" for key in metrics)) for label, row in scores.items()]
+    return [("", *metrics), *rows]
 
 
 def each_number_of_steps(config: Any, settings: ScoringOptions) -> Iterator[str]:

@@ -55,7 +55,7 @@ def held_out_sections(runs: Sequence[Run]) -> list[Section]:
             samples = {label: held_out.scores[metric] for label, held_out in group.items() if metric in held_out.scores}
             scores = [Score(label, sample.mean, sample) for label, sample in samples.items()]
             comparisons.append(Comparison(title, metric, False if metric == "loss" else None, scores))
-        sections.append(Section(title, f"{first.examples:,} examples, predicted without a hint.", comparisons))
+        sections.append(Section(title, f"{first.examples:,} examples, predicted from their inputs alone.", comparisons))
     return sections
 
 

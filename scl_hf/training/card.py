@@ -18,7 +18,7 @@ def model_card(trainer: Any, repo_id: str, datasets: list[str], metadata: dict[s
     model, args = trainer.scl_model, trainer.args
     own_metadata, usage = trainer.task.card(model, repo_id)
     tag, method = trainer.method()
-    base = getattr(model.config, "backbone_name", None)
+    base = getattr(model.config, "backbone_name", model.config.name_or_path) or None
     adapter = getattr(trainer.model, "active_peft_config", None)
     front = {
         "library_name": "peft" if adapter else "transformers",

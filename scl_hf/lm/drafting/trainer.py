@@ -109,6 +109,7 @@ class DrafterTrainer(BlockTrainer):
         self.ended_answers: list[Example] = [answer for answer in answers if answer["input_ids"][-1] in stops]
         self.num_answers = len(answers)
         super().__init__(Teacher(model.backbone), args, examples, self.ended_answers or answers, task=task, **kwargs)
+        self.model.config.name_or_path = name  # the card's base model
 
 
 def _opened(model: Any, args: DrafterTrainingArguments) -> SCLForCausalLM:

@@ -1,8 +1,10 @@
 """The TC-SSL task, for the trainer and the commands."""
 
+import json
 import logging
 import shlex
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,6 +101,12 @@ class ClassScorer(SplitScorer):
                 table["linear probe"] = LinearProbe(**load_file(file)).scores(*backbone.labelled(prepared))
         return table
 
+    def facts(self, run: Any) -> list[str]:
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a run without held-out images has no such scores
+            results = json.loads((run.folder / "all_results.json").read_bytes())
+            return [_probe_sentence(results["linear_probe_accuracy"], results["eval_accuracy"])]
+        return []
+
 
 class TCSSLTask(Task):
     """The data decides a new model's classes, and the model then decides how labels are read."""
@@ -145,7 +153,11 @@ class TCSSLTask(Task):
         if isinstance(dataset, Examples):
             return dataset
         images = dataset if isinstance(dataset, ImageSet) else ImageSet.of_examples(dataset, processor)
-        return _examples(images, [model.config.id2label[n] for n in range(model.config.num_labels)], args, split)
+        examples = _examples(images, [model.config.id2label[n] for n in range(model.config.num_labels)], args, split)
+        if split == "train":
+            counts = examples.labelled, model.config.num_labels, examples.unlabelled
+            logger.info("train: %d labelled images of %d classes, and %d unlabelled", *counts)
+        return examples
 
     def collator(self, processor: Any) -> Callable[[list[Any]], Any]:
         return TCSSLDataCollator(processor)
@@ -164,10 +176,13 @@ class TCSSLTask(Task):
         return {"pipeline_tag": "image-classification"}, USAGE.format(repo_id=repo_id, trust=trust)
 
 
+def _probe_sentence(probe: float, trained: float) -> str:
+    return f"Held-out accuracy: {probe:.1%} for the linear probe, and {trained:.1%} after training."
+
+
 def _against_the_probe(trainer: TCSSLTrainer) -> Iterator[str]:
     if trainer.probe_scores:
-        trained, probe = trainer.state.log_history[-1]["eval_accuracy"], trainer.probe_scores["accuracy"]
-        yield f"Held-out accuracy: {probe:.1%} for the linear probe, and {trained:.1%} after training."
+        yield _probe_sentence(trainer.probe_scores["accuracy"], trainer.state.log_history[-1]["eval_accuracy"])
     elif trainer.probe is not None:
         yield (
             "No labels were held out. Once you have more, this scores the model beside its linear probe:\n"

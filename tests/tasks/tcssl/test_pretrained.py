@@ -150,6 +150,14 @@ def test_a_recipe_changes_only_what_it_tunes_resumes_exactly_and_is_scored_besid
     )
     assert table["validation"]["loss"] == pytest.approx(results["eval_loss"], abs=1e-4)
     assert table["linear probe"]["loss"] == pytest.approx(results["linear_probe_loss"], abs=1e-5)
+    assert "base model: vit" in (tmp_path / "out/README.md").read_text()
+    if mode == "lora":
+        small.scl("evaluate", tmp_path / "out", "--split=validation")
+        small.scl("report", tmp_path / "out", "--output_dir", tmp_path / "report")
+        page = (tmp_path / "report/report.html").read_text()
+        assert f"{results['linear_probe_accuracy']:.1%} for the linear probe" in page
+        assert f"{table['linear probe']['loss']:.5g}" in page.partition("Scores of out on the validation examples")[2]
+        assert "true label" not in page
 
 
 def test_the_recipe_tcssl_trains_on_a_folder_without_spending_a_label(bases, tmp_path, capsys):
