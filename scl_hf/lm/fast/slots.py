@@ -85,7 +85,7 @@ class SlotCache:
         positions = np.concatenate([*(np.arange(p.start, p.end) for p in self._prefills), self._ends])
         input_ids, position_ids = (torch.tensor(x[None], device=self.model.device) for x in (tokens, positions))
         self._positions, self._slots = position_ids[0, -len(last) :], torch.arange(len(last), device=input_ids.device)
-        self._depth, self._masks = 0, dict[tuple[int | None, torch.dtype], Tensor]()
+        self._depth, self._masks = 0, dict[tuple[int | None, torch.dtype, torch.device], Tensor]()
         running = _RUNNING.set(self)
         try:
             with restoring_attention(self.config):
@@ -122,10 +122,11 @@ class SlotCache:
                 queries, at = query[:, :, at : at + len(positions)], at + len(positions)
                 attend(queries, slice(slot, slot + 1), first, first + len(positions) - 1, mask)
 
+        slots, positions = self._slots.to(key.device), self._positions.to(key.device)  # `device_map` spreads layers
         for states, new in zip(layer, (key, value), strict=True):
-            states[self._slots, :, self._positions] = new[0, :, at:].transpose(0, 1)
-        if (kind := (window, query.dtype)) not in self._masks:
-            self._masks[kind] = _mask(self._positions, max(self._ends) + 1, *kind)[:, None, None]
+            states[slots, :, positions] = new[0, :, at:].transpose(0, 1)
+        if (kind := (window, query.dtype, key.device)) not in self._masks:
+            self._masks[kind] = _mask(positions, max(self._ends) + 1, window, query.dtype)[:, None, None]
         queries, size = query[:, :, at:].transpose(0, 2), CPU_GROUP if query.is_cpu else len(self._ends)
         for first in range(0, len(self._ends), size):
             group = slice(first, min(first + size, len(self._ends)))
