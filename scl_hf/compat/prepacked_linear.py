@@ -6,7 +6,7 @@ that would emulate half precision gets float32 copies, whose products are rounde
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,6 +14,8 @@ from weakref import WeakKeyDictionary
 import psutil
 import torch
 from torch import Tensor, nn
+
+from scl_hf.compat.modules import replaced_forward
 
 MIN_WEIGHTS = 2**16
 MEMORY_SHARE = 0.25  # of what is free, for the copies
@@ -34,13 +36,10 @@ def prepacked_linear(model: nn.Module) -> Iterator[None]:
     needed = sum(layer.weight.numel() * _copy_dtype(layer.weight).itemsize for layer in layers if layer not in _COPIES)
     if needed > MEMORY_SHARE * psutil.virtual_memory().available:
         layers = []
-    try:
+    with ExitStack() as stack:
         for layer in layers:
-            vars(layer)["forward"] = partial(_forward, layer, _prepacked(layer))
+            stack.enter_context(replaced_forward(layer, partial(_forward, layer, _prepacked(layer))))
         yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
 
 
 def _can_prepack(module: Any) -> bool:

@@ -30,7 +30,7 @@ def _load(path: Path) -> SavedScores:
         data = f"the {record['split']} examples" + (f" of {Path(name).name}" if name else "")
         limit = f", at most {record['limit']:,}" if record["limit"] else ""
         saved = SavedScores(data + limit, record["weights"], record["scores"])
-        saved.cells()
+        saved.cells()  # fails here, with the file's name, if a score is no number
         return saved
     except InputError:
         raise

@@ -279,9 +279,8 @@ class FusedLoss:
         state = (id(weight), version(weight), weight.device, product)
         if not weight.requires_grad and self._frozen_gram is not None and self._frozen_gram[0] == state:
             return self._frozen_gram[1]
-        gram = _symmetric_product(factor.to(product)).to(
-            torch.float32 if product == torch.float16 else product
-        )  # its uses would overflow fp16
+        dtype = torch.float32 if product == torch.float16 else product  # its uses would overflow fp16
+        gram = _symmetric_product(factor.to(product)).to(dtype)
         self._frozen_gram = None if weight.requires_grad else (state, gram)
         return gram
 
