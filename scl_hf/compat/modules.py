@@ -56,6 +56,13 @@ def share_contents(outer: PreTrainedModel, inner: PreTrainedModel) -> None:
     )
 
 
+def is_watched(module: nn.Module) -> bool:
+    """Whether a call does more than its class's `forward`. Those hooks that collect hidden states do not count."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    foreign = any(getattr(hook, "__module__", None) != maybe_install_capturing_hooks.__module__ for hook in hooks)
+    return foreign or "forward" in vars(module)
+
+
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether a call would only multiply by its weight. ZeRO-3, FSDP and offloading fetch the weight in that call."""
     watched = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks or "forward" in vars(module)

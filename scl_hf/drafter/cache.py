@@ -8,6 +8,11 @@ from transformers import Cache, DynamicLayer
 SPARE = 128  # columns
 
 
+def grown_size(length: int, count: int) -> int:
+    """The columns of a buffer that must take `count` more than `length`."""
+    return length + count + max(SPARE, length // 4)
+
+
 class BufferedLayer(DynamicLayer):
     """`keys` and `values` are views of larger buffers. The stock layer copies the whole past at every step."""
 
@@ -20,7 +25,7 @@ class BufferedLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         if not self.buffers or start + count > self.buffers[0].shape[2]:
-            size = start + count + max(SPARE, start // 4)
+            size = grown_size(start, count)
             self.buffers = tuple(x.new_empty(*x.shape[:2], size, x.shape[3]) for x in (key_states, value_states))
             for buffer, past in zip(self.buffers, (self.keys, self.values), strict=True) if start else ():
                 buffer[:, :, :start] = past

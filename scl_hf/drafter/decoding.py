@@ -2,7 +2,8 @@
 
 import logging
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -16,12 +17,14 @@ from scl_hf.compat.prepacked_linear import prepacked_linear
 from scl_hf.core import check_denoising_steps
 from scl_hf.drafter.backbone import embedder, input_device, same_shape, same_weights
 from scl_hf.drafter.choosing import Chooser
+from scl_hf.drafter.lean_llama import LeanLlama, is_plain_llama, linear_groups
 from scl_hf.drafter.model import Drafter
 from scl_hf.drafter.obstacles import obstacle_in_call, obstacle_in_inputs
 from scl_hf.drafter.pacing import Pacer, PassTimes
 from scl_hf.drafter.proposer import Proposer
+from scl_hf.drafter.stock_passes import StockPasses
 from scl_hf.drafter.tree import Path, likeliest_chain
-from scl_hf.drafter.verifier import Verifier
+from scl_hf.drafter.verifier import Verifier, takes_trees
 from scl_hf.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -95,23 +98,31 @@ def _decode(
     if not _fits(model, drafter.to(input_device(model))):
         raise _CannotDraft("the drafter is for a model of another shape")
     proposer = Proposer(drafter, embedder(model), len(input_ids), draft_steps or drafter.config.denoising_steps)
-    layers = drafter.config.target_layer_ids
     chooser = Chooser(
         input_ids, model_kwargs.get("attention_mask"), logits_processor, stopping_criteria, config, streamer
     )
     if streamer is not None:
         streamer.put(input_ids.cpu())
-    worth_prepacking = chooser.texts[0].room >= MIN_TOKENS_TO_PREPACK
     with (
-        prepacked_linear(model) if worth_prepacking else nullcontext(),
         torch.no_grad() if wants_details else torch.inference_mode(),
+        _passes(model, model_kwargs, drafter, chooser.texts[0].room, own_cache=not wants_details) as passes,
     ):
-        _run(Verifier(model, model_kwargs, layers, not wants_details), proposer, chooser, draft_tokens)
+        _run(Verifier(model, model_kwargs, passes), proposer, chooser, draft_tokens)
     if streamer is not None:
         streamer.end()
     if not wants_details:
         return chooser.sequences()
     return GenerateDecoderOnlyOutput(chooser.sequences(), chooser.scores, chooser.logits, cache=model_kwargs["cache"])
+
+
+@contextmanager
+def _passes(
+    model: Any, inputs: dict[str, Any], drafter: Drafter, max_new_tokens: int, own_cache: bool
+) -> Iterator[LeanLlama | StockPasses]:
+    layers, lean = drafter.config.target_layer_ids, own_cache and takes_trees(model) and is_plain_llama(model)
+    copies = prepacked_linear(model, linear_groups(model) if lean else ())
+    with copies if max_new_tokens >= MIN_TOKENS_TO_PREPACK else nullcontext({}) as products:
+        yield LeanLlama(model, layers, products) if lean else StockPasses(model, layers, inputs, own_cache)
 
 
 def _fits(backbone: Any, drafter: Drafter) -> bool:

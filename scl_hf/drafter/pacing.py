@@ -8,11 +8,12 @@ import torch
 
 from scl_hf.drafter.tree import Node
 
-WIDTHS = (1, 2, 4, 8, 12, 16, 24, 32)  # tokens of one sequence in a pass, the anchor included
+WIDTHS = (1, 2, 4, 6, 8, 12, 16, 24, 32)  # tokens of one sequence in a pass, the anchor included
 # In half precision a pass's shape changes its rounding, so a result that must repeat cannot follow the clock.
 REPEATABLE_DRAFT_TOKENS = 7
 FORGET_AFTER = 1000  # passes; a time that was measured under load must not rule a width out for good
 SMOOTHING = 0.1
+FIRST_CREDIT, MAX_CREDIT = 2.0, 6.0  # plain steps that drafting may lose before it pauses
 
 
 def max_drafted_sequences(device: torch.device) -> int:
@@ -21,10 +22,10 @@ def max_drafted_sequences(device: torch.device) -> int:
 
 
 class PassTimes:
-    """The recent times of one backbone's passes, by their shape. They are kept from call to call."""
+    """The recent times of one backbone's passes, by their shape, and what drafting saved. Kept from call to call."""
 
     def __init__(self) -> None:
-        self.passes = 0
+        self.passes, self.credit = 0, FIRST_CREDIT
         self.samples: dict[tuple[int, ...], tuple[int, deque[float]]] = {}
 
     def add(self, shape: tuple[int, ...], seconds: float) -> None:
@@ -40,7 +41,7 @@ class PassTimes:
 
 
 class Pacer:
-    """Decides for one call of `generate`. While drafting loses time, ever longer runs of plain steps come between."""
+    """Decides for one call of `generate`. Once drafting has lost the time that it saved, ever longer pauses follow."""
 
     def __init__(self, times: PassTimes, device: torch.device) -> None:
         self.times = times
@@ -80,8 +81,14 @@ class Pacer:
             return
         if not self.spent:  # the benefit of the doubt
             self.gained, self.spent = 1.3, 1.0
+        spent = (drafting_seconds + pass_seconds) / self.costs[1]
         self.gained += SMOOTHING * (tokens - self.gained)
-        self.spent += SMOOTHING * ((drafting_seconds + pass_seconds) / self.costs[1] - self.spent)
+        self.spent += SMOOTHING * (spent - self.spent)
         self.accepted += SMOOTHING / 2 * (tokens - 1 - self.accepted)
         self.expected += SMOOTHING / 2 * (self.promised - self.expected)
-        self.pause = self.plain_steps_left = 0 if self.gained >= self.spent else min(32, 2 * self.pause + 1)
+        credit = self.times.credit + tokens - spent
+        self.times.credit = min(MAX_CREDIT, max(0.0, credit))
+        if credit < 0:
+            self.pause = self.plain_steps_left = min(32, 2 * self.pause + 1)
+        elif credit >= FIRST_CREDIT:
+            self.pause = 0

@@ -16,6 +16,7 @@ from scl_hf.drafter.model import Drafter, Embed
 from scl_hf.drafter.tree import DraftTree, Node
 
 HINTS = 4  # in each denoising step after the first
+MIN_HINT_CHANCE = 0.2  # a step whose hints are this unlikely to be accepted gains less than it costs
 BRANCHES = 8
 SHARPENING = 1.3  # the drafter learns soft targets, so its best guess is right more often than it says
 
@@ -36,7 +37,7 @@ def propose(
     hints = prompt_lookup(blocks.tokens, blocks.recent, anchors, slots)
     for step in range(steps):
         if step:
-            wanted = [tree.next_hints(HINTS, count) for tree in trees]
+            wanted = [tree.next_hints(HINTS, count, MIN_HINT_CHANCE) for tree in trees]
             if not (most := max(map(len, wanted))):
                 break
             hints = to_device([row + [[0] * slots] * (most - len(row)) for row in wanted], anchors.device)

@@ -47,14 +47,18 @@ class DraftTree:
             offer(len(nodes) - 1, 0, -cost if path in self.hinted else -cost * self.unhinted_discount)
         return nodes
 
-    def next_hints(self, count: int, among: int) -> list[list[int]]:
-        """The likeliest drafts that no hint has covered, each filled up with the last guess for the later slots."""
-        hints: list[list[int]] = []
-        for path, _, (tokens, _) in self.likeliest(among):
+    def next_hints(self, count: int, among: int, min_chance: float = 0.0) -> list[list[int]]:
+        """The likeliest drafts that no hint has covered, each filled up with the last guess for the later slots.
+
+        There are none if the chances of those drafts add up to less than `min_chance`.
+        """
+        hints, total = list[list[int]](), 0.0
+        for path, chance, (tokens, _) in self.likeliest(among):
             covered = path in self.hinted or any(tuple(hint[: len(path)]) == path for hint in hints)
             if not covered and len(path) < len(tokens) and len(hints) < count:
                 hints.append([*path, *(slot[0] for slot in tokens[len(path) :])])
-        return hints
+                total += chance
+        return hints if total >= min_chance else []
 
 
 def likeliest_chain(nodes: list[Node]) -> list[Node]:

@@ -1,15 +1,14 @@
 """The backbone's passes: over the prompts, then over a tree of drafts for each sequence."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicLayer
 
 from scl_hf.compat.attention_name import attention_implementation
-from scl_hf.drafter.backbone import input_device, run_tapped, to_device
-from scl_hf.drafter.cache import BufferedLayer, move_to_front
+from scl_hf.drafter.backbone import input_device, to_device
+from scl_hf.drafter.lean_llama import LeanLlama
+from scl_hf.drafter.stock_passes import StockPasses
 from scl_hf.drafter.tree import Path
 
 
@@ -30,29 +29,20 @@ class Verifier:
 
     Args:
         inputs: what `generate` prepared for the first pass, an empty cache included.
-        layers: those whose outputs each pass returns.
-        own_cache: nobody else will get the cache.
     """
 
-    def __init__(self, backbone: Any, inputs: dict[str, Any], layers: Sequence[int], own_cache: bool) -> None:
-        self.backbone, self.inputs, self.layers, self.cache = backbone, inputs, layers, inputs["cache"]
-        self.device, self.trees = input_device(backbone), takes_trees(backbone)
-        self.dtype = backbone.get_input_embeddings().weight.dtype
+    def __init__(self, backbone: Any, inputs: dict[str, Any], passes: StockPasses | LeanLlama) -> None:
+        self.backbone, self.passes, self.cache = backbone, passes, inputs["cache"]
+        self.device, self.trees, self.dtype = input_device(backbone), takes_trees(backbone), passes.dtype
         self.windows = {getattr(layer, "sliding_window", None): index for index, layer in enumerate(self.cache.layers)}
-        self.own_cache, self.dense = own_cache, inputs.get("attention_mask") is None
+        self.prompt_mask = inputs.get("attention_mask")
+        self.dense = self.prompt_mask is None
 
     def read_prompts(self, input_ids: Tensor) -> tuple[Tensor, Tensor]:
         """The logits of the last position [batch, 1, vocabulary], and the states of all."""
-        for index, layer in enumerate(self.cache.layers):
-            # A sliding layer forgets by counting columns, which holes would make it do too early.
-            if self.own_cache and (type(layer) is DynamicLayer or len(input_ids) > 1):
-                self.cache.layers[index] = BufferedLayer()
-        inputs = {key: x.to(self.device) if torch.is_tensor(x) else x for key, x in self.inputs.items()}
-        mask = torch.ones_like(input_ids, device=self.device) if self.dense else inputs["attention_mask"]
+        mask = (torch.ones_like(input_ids) if self.prompt_mask is None else self.prompt_mask).to(self.device)
         self.positions = (mask.long().cumsum(1) - 1).masked_fill(mask == 0, -1)  # of each column; -1 is a hole
-        logits, states = run_tapped(self.backbone, self.layers, input_ids=input_ids.to(self.device), **inputs)
-        self.cache.activate_past_recording()  # only now: a sliding layer would have kept all of a long prompt
-        return logits[:, -1:], states
+        return self.passes.read_prompts(input_ids.to(self.device), self.positions)
 
     def verify(self, anchors: list[int], starts: list[int], trees: list[list[Path]]) -> tuple[Tensor, Tensor]:
         """The logits and states after each path of each tree, whose first path is empty: the anchor at `starts`."""
@@ -61,28 +51,23 @@ class Verifier:
         tokens = [[path[-1] if path else anchor for path in tree] for anchor, tree in zip(anchors, trees, strict=True)]
         positions = [[start + len(path) for path in tree] for start, tree in zip(starts, trees, strict=True)]
         input_ids, self.new_positions = to_device([tokens, positions], self.device)
-        inputs = {"input_ids": input_ids, "cache": self.cache, "use_cache": True}
-        if "position_ids" in self.inputs:
-            inputs["position_ids"] = self.new_positions
-        if self.trees and (width > 1 or not self.dense):
-            inputs["attention_mask"] = self._masks(trees)
-        return run_tapped(self.backbone, self.layers, **inputs)
+        masked = self.trees and (width > 1 or not self.dense)
+        return self.passes.verify(input_ids, self.new_positions, self._masks(trees) if masked else None)
 
     def keep(self, accepted: list[list[int]]) -> None:
         """Of the last pass, keep each sequence's accepted nodes."""
         width, kept = self.new_positions.shape[1], max(map(len, accepted))
-        positions = self.new_positions[:, :kept]
+        positions, columns = self.new_positions[:, :kept], None
         if any(nodes != list(range(kept)) for nodes in accepted):
             columns = to_device([nodes + [-1] * (kept - len(nodes)) for nodes in accepted], self.device)
             positions = self.new_positions.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, -1)
             self.dense = self.dense and all(len(nodes) == kept for nodes in accepted)
-            move_to_front(self.cache, width, columns.clamp(min=0))
-        self.cache.crop(kept - width)
+        self.passes.keep(width, kept, None if columns is None else columns.clamp(min=0))
         self.positions = torch.cat([self.positions, positions], 1)
 
     def select(self, rows: list[int]) -> None:
         index = to_device(rows, self.device)
-        self.cache.batch_select_indices(index)
+        self.passes.select(index)
         self.positions = self.positions[index]
 
     def _masks(self, trees: list[list[Path]]) -> Tensor | dict[str, Tensor]:

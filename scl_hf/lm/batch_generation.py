@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,8 +75,9 @@ def generate_all(
         if sequence.max_length > switch:
             yield from generator.padded([sequence])
     if sequences := [sequence for sequence in sequences if sequence.max_length <= switch]:
-        uses_slots = generator.can_use_slots() and not generator.drafts_for(len(sequences))
-        with prepacked_linear(model):
+        drafts = generator.drafts_for(len(sequences))
+        uses_slots = generator.can_use_slots() and not drafts
+        with nullcontext() if drafts else prepacked_linear(model):  # drafting makes its own copies
             yield from generator.continuous(sequences) if uses_slots else generator.in_batches(sequences)
 
 

@@ -33,22 +33,36 @@ def test_a_prepacked_layer_gives_the_product_in_float64_up_to_rounding(calls, dt
     assert calls
 
 
+@pytest.mark.parametrize("exponent", [-40, -9, 0, 14, 30])
+@torch.no_grad()
+def test_a_group_of_bf16_weights_of_any_size_is_multiplied_to_float32s_precision(calls, monkeypatch, exponent):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    torch.manual_seed(0)
+    group, x = tuple(nn.Linear(64, size, dtype=torch.bfloat16) for size in (50, 7)), torch.randn(3, 64)
+    for weight in nn.ModuleList(group).parameters():
+        weight.copy_(torch.randn(weight.shape) * 2.0 ** (exponent - torch.randint(30, weight.shape)))
+    expected = torch.cat([x.double() @ layer.weight.double().T + layer.bias.double() for layer in group], 1)
+    with prepacked_linear(nn.ModuleList(group), [group]) as products:
+        assert (products[group](x) - expected).norm() < 1e-6 * expected.norm()
+
+
 @pytest.mark.parametrize(
     "change",
     [
         lambda layer: layer.weight.data[7, 3].add_(1),
         lambda layer: layer.weight.data.copy_(layer.weight.data.flip(0)),
         lambda layer: layer.weight.data.neg_(),
-        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(60, 64))),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(50, 64))),
+        lambda layer: layer.bias.data.add_(1),
     ],
 )
 @torch.no_grad()
 def test_a_weight_that_changed_between_two_uses_is_copied_again(calls, change):
-    layer, x = nn.Linear(64, 50, bias=False), torch.randn(2, 64)
+    layer, x = nn.Linear(64, 50), torch.randn(2, 64)
     with prepacked_linear(layer):
         change(layer)
     with prepacked_linear(layer):
-        torch.testing.assert_close(layer(x), x @ layer.weight.T)
+        torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
     assert calls
 
 

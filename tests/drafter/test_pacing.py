@@ -40,5 +40,10 @@ def test_a_drafter_that_is_sure_and_always_wrong_costs_little():
     assert speed_up(lambda width: 1 + 0.03 * (width - 1), accuracy=0.0) > 0.97
 
 
+def test_a_run_of_misses_does_not_pause_a_drafter_that_pays_on_average():
+    best = max((1 + 0.6 * sum(CHANCES[: width - 1])) / (1.5 + 0.03 * (width - 1)) for width in range(1, 33))
+    assert speed_up(lambda width: 1 + 0.03 * (width - 1), accuracy=0.6, drafting_cost=0.5) > 0.9 * best > 1
+
+
 def test_a_large_batch_is_never_drafted():
     assert speed_up(lambda width: 1.0, accuracy=1.0, sequences=16) == 1

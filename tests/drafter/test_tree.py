@@ -28,3 +28,10 @@ def test_denoising_steps_lead_to_the_likeliest_paths(seed):
     assert [node.chance for node in nodes] == pytest.approx([chance[node.path] for node in nodes])
     chain = [node.path for node in likeliest_chain(nodes)]
     assert all(path[:-1] == before for before, path in itertools.pairwise(chain))
+
+
+def test_no_step_is_taken_for_drafts_that_are_unlikely_to_be_reached():
+    tree = DraftTree()
+    tree.add([0, 0], ([[0, 1, 2], [0, 1, 2]], [[0.7, 0.1, 0.05], [0.9, 0.01, 0.01]]))
+    assert tree.next_hints(4, 9, min_chance=0.14) == [[1, 0], [2, 0]]
+    assert not tree.next_hints(4, 9, min_chance=0.16)
