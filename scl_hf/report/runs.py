@@ -74,7 +74,8 @@ class Run:
         start, data = recipe.get("model_name_or_path"), recipe.get("dataset_name") or recipe.get("datasets") or []
         paths = [entry.get("path") if isinstance(entry, dict) else entry for entry in _listed(data)]
         names = [_short(path) for path in paths[:SHOWN_DATA_SETS]] + ["others"] * (len(paths) > SHOWN_DATA_SETS)
-        subject = f"{_short(start)} fine-tuned" if start else f"a model for {recipe.get('task', 'its task')}, trained"
+        tuned = "with a new head, trained" if recipe.get("freeze_backbone") else "fine-tuned"
+        subject = f"{_short(start)} {tuned}" if start else f"a model for {recipe.get('task', 'its task')}, trained"
         details = [{"scl": "SCL", "supervised": "supervised"}.get(str(recipe.get("objective")))]
         details += ["LoRA" if recipe.get("use_peft") else None]
         details += [f"{self.history[-1]['step']:,} steps" if self.history else None]

@@ -14,6 +14,7 @@ from scl_hf.report import plots
 from scl_hf.report.held_out import measure
 from scl_hf.report.page import write_report
 from scl_hf.report.results import weight_files_hash
+from scl_hf.report.runs import Run
 from tests import tiny
 from tests.lm.evaluation import exams
 
@@ -181,3 +182,8 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path, state, message):
         (tmp_path / "trainer_state.json").write_text(state)
     with pytest.raises(SystemExit, match=message):
         main(["report", str(tmp_path), "--output_dir", str(tmp_path / "report")])
+
+
+@pytest.mark.parametrize(("frozen", "words"), [(False, "vit fine-tuned"), (True, "vit with a new head, trained")])
+def test_a_frozen_backbone_is_not_called_fine_tuned(frozen, words):
+    assert Run("run", None, None, {"model_name_or_path": "vit", "freeze_backbone": frozen}).summary() == words

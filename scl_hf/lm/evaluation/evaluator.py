@@ -6,7 +6,6 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from scl_hf.errors import InputError, require
 
@@ -32,7 +31,6 @@ from scl_hf.training.hardware import has_fast_bf16
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 16
-_KEPT_GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "cache_implementation")
 
 
 def _load(name: str, options: EvaluationOptions, device: torch.device) -> tuple[Any, Any]:
@@ -52,9 +50,6 @@ class Evaluator:
             self.tasks = load_tasks(options)
             self._check_questions_per_process()
             network, tokenizer = _load(name, options, self.processes.device)
-            # A task says how it decodes. A penalty or a sampler of the model's own would change its answers unseen.
-            kept = {key: getattr(network.generation_config, key) for key in _KEPT_GENERATION_KEYS}
-            network.generation_config = GenerationConfig(**kept)
             steps = denoising_steps(network, options.denoising_steps)
             self.lm = SharingLM(network, tokenizer, options.batch_size or BATCH_SIZE, steps)
         if options.apply_chat_template and not tokenizer.chat_template:
