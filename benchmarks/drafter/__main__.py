@@ -37,6 +37,7 @@ def main(words: Sequence[str] | None = None) -> None:
     add("--trial_steps", type=int, default=12, help="timed, to give DFlash the same training time")
     add("--prompts", type=int, default=128, help="test prompts")
     add("--agreement_prompts", type=int, default=128, help="those of them that the agreement is measured on")
+    add("--no_agreement_lookup", action="store_true", help="leave prompt lookup out of the agreement")
     add("--max_new_tokens", type=int, default=160, help="an answer that is longer does not count")
     add("--seconds", type=float, default=600, help="for the timed answers of one model")
     add("--lookup_tokens", type=int, nargs="+", default=[2, 3, 5, 7, 10, 15], help="the settings of prompt lookup")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import partial
-from statistics import mean, median
+from statistics import mean, median, stdev
 from typing import Any
 
 import torch
@@ -36,28 +36,37 @@ def gap(exact: Any, prompt: Prompt, first: list[int], second: list[int]) -> floa
 
 def run(case: Case) -> Iterator[Finding]:
     prompts, encoder = case.test_prompts()[: case.options.agreement_prompts], PromptEncoder(case.loaded[1])
-    sides = {
-        "stock generate": {},
-        "with the drafter": {"drafter": case.drafter},
-        "prompt lookup": {"prompt_lookup_num_tokens": 5},
-    }
+    sides: dict[str, dict[str, Any]] = {"stock generate": {}, "with the drafter": {"drafter": case.drafter}}
+    if not case.options.no_agreement_lookup:
+        sides["prompt lookup"] = {"prompt_lookup_num_tokens": 5}
 
     def answer(prompt: Prompt) -> dict[str, list[int]]:
         return {side: case.generate([prompt.input_ids], **keys)[0] for side, keys in sides.items()}
 
     answers = [case.stored(f"agreement-{case.dtype}-{n}", partial(answer, prompt)) for n, prompt in enumerate(prompts)]
-    exact, rows = load_for_inference(case.model_folder, "float32")[0], []
+    exact, rows, stock_scores = load_for_inference(case.model_folder, "float32")[0], [], list[float]()
     for side in sides:
         triples = [(prompt, each[side], each["stock generate"]) for prompt, each in zip(prompts, answers, strict=True)]
         gaps = [gap(exact, *triple) for triple in triples if triple[1] != triple[2]]
         scores = [score(case.kind, encoder.parse(prompt, tokens), prompt.reference) for prompt, tokens, _ in triples]
+        stock_scores = stock_scores or scores
+        changes = [ours - stock for ours, stock in zip(scores, stock_scores, strict=True)]
         rows.append(
             (
                 side,
                 len(prompts) - len(gaps),
                 *(f"{x:.3f}" for x in (median(gaps or [0]), max(gaps or [0]), mean(scores))),
+                sum(map(bool, changes)),
+                f"{mean(changes):+.3f} ± {1.96 * stdev(changes) / len(changes) ** 0.5:.3f}",
             )
         )
-    header = ("side", "equal to stock's", "median gap of the logits where they part", "largest gap", "task score")
+    header: tuple[str, ...] = (
+        "side",
+        "equal to stock's",
+        "median gap of the logits where they part",
+        "largest gap",
+        "task score",
+    )
+    header += ("scores that differ", "change, with its 95% interval")
     show(f"{case}, {case.dtype}: {len(prompts)} greedy answers", header, rows)
     yield from ()

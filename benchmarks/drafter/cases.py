@@ -29,6 +29,7 @@ DATA = {
 }
 FINE_TUNE = ["--objective=supervised", "--learning_rate=2e-4", "--eval_size=0"]
 FINE_TUNE += ["--max_train_samples=null", "--max_length=2048", "--eval_on_start=false", "--train_drafter=false"]
+SAMPLED_PROMPTS = 48
 clock = time.process_time if DEVICE.type == "cpu" else now  # other processes do not count
 
 
@@ -132,7 +133,7 @@ class Case:
             if not temperature:
                 return [tokens for _, tokens in sorted(generate_all(model, prompts, self.options.max_new_tokens))]
             torch.manual_seed(0)
-            batches = (prompts[start : start + 16] for start in range(0, len(prompts), 16))
+            batches = (prompts[start : start + 16] for start in range(0, min(len(prompts), SAMPLED_PROMPTS), 16))
             sampling = {"do_sample": True, "temperature": temperature, "top_k": 0}
             return [tokens for batch in batches for tokens in self.generate(batch, **sampling)]
 

@@ -24,7 +24,10 @@ COLUMNS = ("1 step", "2 steps", TREE, "4 steps", CHAIN, SAMPLED, BODY)
 class Study:
     def __init__(self, case: Case) -> None:
         self.case = case
-        (self.greedy, self.num_prompts), (self.sampled, _) = case.ended_answers(), case.ended_answers(0.7)
+        (self.greedy, self.num_prompts), (self.sampled, self.num_sampled) = (
+            case.ended_answers(),
+            case.ended_answers(0.7),
+        )
 
     @cached_property
     def teacher(self) -> Teacher:
@@ -94,7 +97,7 @@ def run(case: Case) -> Iterator[Finding]:
     formats = dict.fromkeys(COLUMNS, ".2f") | {"steps": ".0f", "seconds": ".0f"}
     show(
         f"{case}: tokens a pass for each seed. Of {study.num_prompts} answers, {len(study.greedy)} greedy ones end, "
-        f"and {len(study.sampled)} at temperature 0.7",
+        f"and {len(study.sampled)} of {study.num_sampled} at temperature 0.7",
         ("drafter", *formats),
         [
             (

@@ -13,26 +13,40 @@ import torch
 from benchmarks.drafter.cases import DATA, Case
 from benchmarks.measuring import Finding, Target, now, show
 from scl_hf.drafter.replay import answer_start
+from scl_hf.lm.backbone import stop_tokens
 
 STOCK, OURS, LOOKUP, UNDRAFTED = "stock generate", "with the drafter", "prompt lookup", "our loop, without drafts"
 TARGETS = {"gsm8k": (2.5, 1.6), "tools": (3, 1.3), "instructions": (1.5, 1.25)}
 
 
 def rates(
-    case: Case, batches: Sequence[list[list[int]]], sides: dict[str, dict[str, Any]], seconds: float, **settings: Any
+    case: Case,
+    batches: Sequence[list[list[int]]],
+    sides: dict[str, dict[str, Any]],
+    seconds: float,
+    must_end: bool = False,
+    **settings: Any,
 ) -> dict[str, float]:
-    """Stops after the batch that uses up `seconds`. Reading the prompts counts too."""
+    """Stops after the batch that uses up `seconds`. Reading the prompts counts too.
+
+    With `must_end`, a batch counts only if every side's answers end by themselves, which rounding can change.
+    """
     tokens, spent, counts = dict.fromkeys(sides, 0), dict.fromkeys(sides, 0.0), {"answers": 0, "equal to stock's": 0}
+    stops, began = stop_tokens(case.loaded[0].generation_config), now()
     for batch in batches:
-        answers = {}
+        answers, times = {}, {}
         for side, keys in sides.items():
             start = now()
             answers[side] = case.generate(batch, **keys, **settings)
-            spent[side] += now() - start
+            times[side] = now() - start
+        if must_end and any(answer[-1] not in stops for answer in chain(*answers.values())):
+            continue
+        for side in sides:
+            spent[side] += times[side]
             tokens[side] += sum(map(len, answers[side]))
         counts["answers"] += len(batch)
         counts["equal to stock's"] += sum(a == b for a, b in zip(answers[OURS], answers[STOCK], strict=True))
-        if sum(spent.values()) > seconds:
+        if now() - began > seconds:
             break
     return {side: tokens[side] / spent[side] for side in sides} | counts
 
@@ -42,11 +56,15 @@ def speeds(case: Case) -> dict[str, float]:
         ended, count = case.ended_answers()
         batches = [[example["input_ids"][: answer_start(example)]] for example in ended]
         sides = {STOCK: {}, OURS: {"drafter": case.drafter}}
-        rates(case, batches[-1:], sides, 0)  # to warm up
+        case.generate([batches[-1][0][-8:]], max_new_tokens=4)  # to warm up
+        case.generate(batches[-1], **sides[OURS])
         sides[UNDRAFTED] = sides[OURS] | {"draft_tokens": 0}
         for n in case.options.lookup_tokens:
             sides[f"{LOOKUP}, {n} drafts"] = {"prompt_lookup_num_tokens": n, "max_matching_ngram_size": 3}
-        return rates(case, batches, sides, case.options.seconds) | {"ended": len(ended), "prompts": count}
+        return rates(case, batches, sides, case.options.seconds, must_end=True) | {
+            "ended": len(ended),
+            "prompts": count,
+        }
 
     return dict(case.stored(f"speed-{case.dtype}", measure))
 
