@@ -76,9 +76,9 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
     try:
         yield
     finally:
-        del _REPLACED[module]
+        _REPLACED.pop(module, None)  # another thread may have come and gone meanwhile
         if vars(module).get("forward") is forward:
-            del vars(module)["forward"]
+            vars(module).pop("forward", None)
 
 
 @contextmanager

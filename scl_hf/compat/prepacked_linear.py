@@ -54,7 +54,8 @@ def prepacked_linear(model: nn.Module, groups: Sequence[Group] = ()) -> Iterator
     taken = {layer for group in joined for layer in group}
     single: list[Any] = [(module,) for module in model.modules() if module not in taken and _can_prepack((module,))]
     new: list[Any] = [layer for group in joined + single if group[0] not in _COPIES for layer in group]
-    if sum(layer.weight.nbytes for layer in new) > MEMORY_SHARE * psutil.virtual_memory().available:
+    too_large = sum(layer.weight.nbytes for layer in new) > MEMORY_SHARE * psutil.virtual_memory().available
+    if too_large or _will_unmerge(model):
         joined, single, new = [], [], []
     if new:  # packing one weight takes one thread
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -63,6 +64,12 @@ def prepacked_linear(model: nn.Module, groups: Sequence[Group] = ()) -> Iterator
         for (layer,) in single:
             stack.enter_context(replaced_forward(layer, partial(_forward, layer, _prepacked((layer,)))))
         yield {group: _prepacked(group) for group in joined}
+
+
+def _will_unmerge(model: nn.Module) -> bool:
+    """PEFT takes a merged adapter out of the weights during the first pass for which it is disabled."""
+    adapters: list[Any] = [module for module in model.modules() if hasattr(type(module), "unmerge")]
+    return any(adapter.merged and adapter.disable_adapters for adapter in adapters)
 
 
 def _can_prepack(group: Any) -> bool:

@@ -2,9 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from scl_hf.compat import prepacked_linear as prepacking
+from scl_hf.compat.modules import replaced_forward
 from scl_hf.compat.prepacked_linear import prepacked_linear
 from scl_hf.drafter import generate
 from tests.drafter import drafting
@@ -64,6 +66,30 @@ def test_a_weight_that_changed_between_two_uses_is_copied_again(calls, change):
     with prepacked_linear(layer):
         torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
     assert calls
+
+
+@torch.no_grad()
+def test_a_merged_adapter_that_is_disabled_leaves_no_trace_in_the_copies(calls):
+    model, x = nn.Sequential(nn.Linear(64, 50)), torch.randn(2, 64)
+    expected = model(x)
+    adapted = get_peft_model(model, LoraConfig(target_modules=["0"], init_lora_weights=False))
+    adapted.merge_adapter()
+    with prepacked_linear(adapted):
+        assert not torch.allclose(adapted(x), expected, atol=1e-3)
+    with adapted.disable_adapter(), prepacked_linear(adapted):
+        torch.testing.assert_close(adapted(x), expected)
+    assert calls
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_two_threads_that_replace_one_forward_may_finish_in_either_order(order):
+    layer = nn.Linear(2, 2)
+    uses = [replaced_forward(layer, forward) for forward in (torch.neg, torch.abs)]
+    for use in uses:
+        use.__enter__()
+    for index in order:
+        uses[index].__exit__(None, None, None)
+    assert "forward" not in vars(layer)
 
 
 def test_gradients_and_autocast_work_as_without_the_copies(calls):

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -61,6 +62,16 @@ def test_half_precision_is_as_near_to_float64_as_stocks(monkeypatch, dtype, copi
     stock, exact = (model.to(each)(input_ids=ids).logits[:, -1:] for each in (dtype, torch.float64))
     assert ours.dtype == dtype
     assert (ours - exact).norm() < 1.3 * (stock - exact).norm()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granite"])
+def test_threads_that_share_a_model_get_stocks_answers_and_leave_it_as_it_was(architecture):
+    model = drafting.backbone(architecture)
+    drafter, calls = drafting.drafter(model), [prompts(6, seed=seed) | {"max_new_tokens": 6} for seed in range(12)]
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda inputs: generate(model, drafter, **inputs).tolist(), calls))
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert answers == [model.generate(**inputs).tolist() for inputs in calls]
 
 
 def test_an_adapter_on_some_layers_of_a_group_is_applied():
