@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -120,8 +120,10 @@ def _passes(
     model: Any, inputs: dict[str, Any], drafter: Drafter, max_new_tokens: int, own_cache: bool
 ) -> Iterator[LeanLlama | StockPasses]:
     layers, lean = drafter.config.target_layer_ids, own_cache and takes_trees(model) and is_plain_llama(model)
-    copies = prepacked_linear(model, linear_groups(model) if lean else ())
-    with copies if max_new_tokens >= MIN_TOKENS_TO_PREPACK else nullcontext({}) as products:
+    with ExitStack() as stack:
+        products = {}
+        if max_new_tokens >= MIN_TOKENS_TO_PREPACK:
+            products = stack.enter_context(prepacked_linear(model, linear_groups(model) if lean else ()))
         yield LeanLlama(model, layers, products) if lean else StockPasses(model, layers, inputs, own_cache)
 
 
