@@ -42,3 +42,12 @@ def test_a_gsm8k_answer_is_scored_by_its_last_result():
     reference = {"content": "She sold 48/2 = 24 clips.\nShe sold 48+24 = 1,072 clips in 2 months."}
     assert agreement.score("gsm8k", {"content": "It is 1000 + 72 = $1072."}, reference)
     assert not agreement.score("gsm8k", {"content": "It is 48/2 = 24."}, reference)
+
+
+def test_a_tool_call_is_scored_by_its_name_and_arguments_and_not_its_id():
+    def message(id, amount):
+        return {"tool_calls": [{"id": id, "function": {"name": "tip", "arguments": {"amount": amount}}}]}
+
+    assert agreement.score("tools", message("", 5), message("call00001", 5))
+    assert not agreement.score("tools", message("", 6), message("call00001", 5))
+    assert not agreement.score("tools", {"content": "5"}, message("call00001", 5))

@@ -17,7 +17,8 @@ from scl_hf.lm.inference import load_for_inference
 def score(kind: str, answer: dict[str, Any], reference: dict[str, Any]) -> float:
     """GSM8K: the last equation's result. Tools: the exact calls. Otherwise the F1 of the two sets of words."""
     if kind == "tools":
-        return answer.get("tool_calls") == reference["tool_calls"]
+        made, wanted = ([call["function"] for call in each.get("tool_calls", [])] for each in (answer, reference))
+        return made == wanted
     texts = [message["content"].replace(",", "").lower() for message in (answer, reference)]
     if kind == "gsm8k":
         ours, right = (re.findall(r"\d+(?:\.\d+)?", text.rpartition("=")[2])[:1] for text in texts)
