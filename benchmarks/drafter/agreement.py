@@ -61,13 +61,14 @@ def run(case: Case) -> Iterator[Finding]:
                 f"{mean(changes):+.3f} ± {1.96 * stdev(changes) / len(changes) ** 0.5:.3f}",
             )
         )
-    header: tuple[str, ...] = (
+    header = (
         "side",
         "equal to stock's",
         "median gap of the logits where they part",
         "largest gap",
         "task score",
+        "scores that differ",
+        "change, with its 95% interval",
     )
-    header += ("scores that differ", "change, with its 95% interval")
     show(f"{case}, {case.dtype}: {len(prompts)} greedy answers", header, rows)
     yield from ()

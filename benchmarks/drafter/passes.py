@@ -24,10 +24,8 @@ COLUMNS = ("1 step", "2 steps", TREE, "4 steps", CHAIN, SAMPLED, BODY)
 class Study:
     def __init__(self, case: Case) -> None:
         self.case = case
-        (self.greedy, self.num_prompts), (self.sampled, self.num_sampled) = (
-            case.ended_answers(),
-            case.ended_answers(0.7),
-        )
+        self.greedy, self.num_prompts = case.ended_answers()
+        self.sampled, self.num_sampled = case.ended_answers(0.7)
 
     @cached_property
     def teacher(self) -> Teacher:

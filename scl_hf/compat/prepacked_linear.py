@@ -57,13 +57,12 @@ def prepacked_linear(model: nn.Module, groups: Sequence[Group] = ()) -> Iterator
     too_large = sum(layer.weight.nbytes for layer in new) > MEMORY_SHARE * psutil.virtual_memory().available
     if too_large or _will_unmerge(model):
         joined, single, new = [], [], []
-    if new:  # packing one weight takes one thread
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(_prepacked, joined + single))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # packing one weight takes one thread
+        products = dict(zip(joined + single, (pool.map if new else map)(_prepacked, joined + single), strict=True))
     with ExitStack() as stack:
         for (layer,) in single:
-            stack.enter_context(replaced_forward(layer, partial(_forward, layer, _prepacked((layer,)))))
-        yield {group: _prepacked(group) for group in joined}
+            stack.enter_context(replaced_forward(layer, partial(_forward, layer, products[layer,])))
+        yield {group: products[group] for group in joined}
 
 
 def _will_unmerge(model: nn.Module) -> bool:

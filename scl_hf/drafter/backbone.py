@@ -21,6 +21,11 @@ def to_device(values: Any, device: torch.device) -> Tensor:
     return torch.tensor(values).to(device, non_blocking=True)
 
 
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite, so that a token which sees nothing gives no NaN."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+
+
 def embedder(backbone: Any) -> Embed:
     """The drafter lives where the input embeddings do, also when `device_map` spreads the model."""
     embeddings = backbone.get_input_embeddings()

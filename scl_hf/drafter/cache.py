@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import Cache, DynamicLayer
+from transformers import DynamicLayer
 
 SPARE = 128  # columns
 
@@ -41,10 +41,8 @@ class BufferedLayer(DynamicLayer):
             self.keys, self.values = (buffer.narrow(2, 0, length) for buffer in self.buffers)
 
 
-def move_to_front(cache: Cache, width: int, columns: Tensor) -> None:
-    """Among the last `width` columns of each sequence, put `columns` [batch, kept] first."""
-    for layer in cache.layers:
-        for past in (layer.keys, layer.values) if layer.is_initialized else ():
-            recent = past.narrow(2, -width, width)
-            index = columns.to(past.device)[:, None, :, None].expand(-1, past.shape[1], -1, past.shape[3])
-            recent.narrow(2, 0, columns.shape[1]).copy_(recent.gather(2, index))
+def move_to_front(past: Tensor, width: int, columns: Tensor) -> None:
+    """Among the last `width` columns of `past` [..., batch, heads, columns, dim], put `columns` [batch, kept] first."""
+    recent = past.narrow(-2, -width, width)
+    index = columns.to(past.device)[:, None, :, None].expand(*past.shape[:-2], -1, past.shape[-1])
+    recent.narrow(-2, 0, columns.shape[1]).copy_(recent.gather(-2, index))

@@ -1,4 +1,4 @@
-"""A Llama's passes on a CPU in a third of the stock model's operations, which cost more than a few tokens' arithmetic.
+"""A Llama's passes on a CPU in fewer operations than the stock model's, whose overhead rivals a few tokens' arithmetic.
 
 Queries, keys and values come from one matrix multiplication, as do the MLP's two inputs, and all layers share one
 cache tensor. Any other model, and one with hooks, runs its own `forward`.
@@ -14,7 +14,8 @@ from torch.nn import functional as F
 
 from scl_hf.compat.modules import is_watched
 from scl_hf.compat.prepacked_linear import Group, Product, product_dtype
-from scl_hf.drafter.cache import grown_size
+from scl_hf.drafter.backbone import additive_mask
+from scl_hf.drafter.cache import grown_size, move_to_front
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
@@ -92,8 +93,8 @@ class LeanLlama:
     def read_prompts(self, input_ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         mask, shown = None, positions >= 0
         if not shown.all():
-            mask = (shown[:, None, None] & shown.new_ones(shown.shape[1], shown.shape[1]).tril()).logical_not_()
-            mask = torch.zeros_like(mask, dtype=self.dtype).masked_fill_(mask, torch.finfo(self.dtype).min)
+            earlier = shown.new_ones(shown.shape[1], shown.shape[1]).tril()
+            mask = additive_mask(shown[:, None, None] & earlier, self.dtype)
         x, states = self._decode(input_ids, positions.clamp(min=0), mask, causal=mask is None)
         return self._logits(x[:, -1:]), states
 
@@ -102,12 +103,9 @@ class LeanLlama:
         return self._logits(x), states
 
     def keep(self, width: int, kept: int, columns: Tensor | None) -> None:
-        self.length -= width
         if columns is not None:
-            recent = self.past.narrow(4, self.length, width)
-            index = columns[:, None, :, None].expand(*recent.shape[:4], -1, self.head_dim)
-            recent.narrow(4, 0, kept).copy_(recent.gather(4, index))
-        self.length += kept
+            move_to_front(self.past.narrow(4, 0, self.length), width, columns)
+        self.length += kept - width
 
     def select(self, rows: Tensor) -> None:
         self.past = self.past.index_select(2, rows)

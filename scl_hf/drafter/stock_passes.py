@@ -43,7 +43,9 @@ class StockPasses:
     def keep(self, width: int, kept: int, columns: Tensor | None) -> None:
         """Of the cache's last `width` columns keep `columns` [batch, kept], or else the first `kept`."""
         if columns is not None:
-            move_to_front(self.cache, width, columns)
+            for layer in self.cache.layers:
+                for past in (layer.keys, layer.values) if layer.is_initialized else ():
+                    move_to_front(past, width, columns)
         self.cache.crop(kept - width)
 
     def select(self, rows: Tensor) -> None:

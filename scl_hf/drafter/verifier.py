@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scl_hf.compat.attention_name import attention_implementation
-from scl_hf.drafter.backbone import input_device, to_device
+from scl_hf.drafter.backbone import additive_mask, input_device, to_device
 from scl_hf.drafter.lean_llama import LeanLlama
 from scl_hf.drafter.stock_passes import StockPasses
 from scl_hf.drafter.tree import Path
@@ -78,7 +78,7 @@ class Verifier:
             if window is not None:
                 distances = self.new_positions[..., None] - torch.cat([self.positions, self.new_positions], 1)[:, None]
                 seen = (visible & (distances < window))[..., -self.cache.get_mask_sizes(len(trees[0]), layer)[0] :]
-            mask = torch.zeros_like(seen, dtype=self.dtype).masked_fill_(~seen, torch.finfo(self.dtype).min)
+            mask = additive_mask(seen, self.dtype)
             masks["full_attention" if window is None else "sliding_attention"] = mask[:, None]
         return masks if len(masks) > 1 else masks.popitem()[1]
 

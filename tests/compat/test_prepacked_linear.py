@@ -54,15 +54,24 @@ def test_a_group_of_bf16_weights_of_any_size_is_multiplied_to_float32s_precision
         lambda layer: layer.weight.data[7, 3].add_(1),
         lambda layer: layer.weight.data.copy_(layer.weight.data.flip(0)),
         lambda layer: layer.weight.data.neg_(),
-        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(50, 64))),
-        lambda layer: layer.bias.data.add_(1),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(60, 64))),
     ],
 )
 @torch.no_grad()
 def test_a_weight_that_changed_between_two_uses_is_copied_again(calls, change):
-    layer, x = nn.Linear(64, 50), torch.randn(2, 64)
+    layer, x = nn.Linear(64, 50, bias=False), torch.randn(2, 64)
     with prepacked_linear(layer):
         change(layer)
+    with prepacked_linear(layer):
+        torch.testing.assert_close(layer(x), x @ layer.weight.T)
+    assert calls
+
+
+@torch.no_grad()
+def test_a_bias_that_changed_between_two_uses_is_copied_again(calls):
+    layer, x = nn.Linear(64, 50), torch.randn(2, 64)
+    with prepacked_linear(layer):
+        layer.bias.data.add_(1)
     with prepacked_linear(layer):
         torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
     assert calls
